@@ -127,7 +127,7 @@ def rank_peak(job, seat):
 
 
 def peaks(recipe, pipeline, **sizes):
-    from feedline.loading.runs import open_recipe
+    from feedline.runs.files import open_recipe
     from feedline.training.job import plan_job
     from feedline.training.processes import run_ranks
 

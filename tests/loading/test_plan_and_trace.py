@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from feedline import FeedlineError, Loader
 from feedline.cli import main
-from feedline.loading.runs import open_recipe, write_data_state, write_run
+from feedline.runs.files import open_recipe, write_data_state, write_run
 
 LINES = {"a": 30, "b": 20, "code": 12}
 HOSTILE = "\x1b[2J\u202e[bold]"

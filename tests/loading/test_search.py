@@ -8,7 +8,7 @@ from support.counting import write_index
 from feedline import FeedlineError
 from feedline.storage.blobs import LocalBlob
 from feedline.tokens import search
-from feedline.tokens.pair import open_pair
+from feedline.tokens.files import open_dataset_files
 
 
 def dataset(prefix, lengths, boundaries):
@@ -21,7 +21,7 @@ def dataset(prefix, lengths, boundaries):
         file.truncate()
     with open(f"{prefix}.bin", "wb") as file:
         file.truncate(2 * int(np.sum(lengths)))
-    return open_pair(str(prefix))
+    return open_dataset_files(str(prefix))
 
 
 @pytest.mark.parametrize("seed", range(6))

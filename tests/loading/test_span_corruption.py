@@ -9,10 +9,10 @@ from support.training import write_project, write_tokenizer
 
 import feedline
 from feedline import FeedlineError
-from feedline.loading.runs import open_recipe
 from feedline.loading.span_corruption import span_corruption
 from feedline.loading.vocabulary import plain_vocabulary
 from feedline.order.hashing import subkeys
+from feedline.runs.files import open_recipe
 from feedline.tokenizing.reference import load_tokenizer
 
 

@@ -17,7 +17,7 @@ from support.crashing import launch
 from support.loopback import rank_environment, rendezvous
 
 from feedline.ranks import find_launch, usable_cores
-from feedline.storage.stage import Stage
+from feedline.storage.staging import StagingFolder
 
 
 @pytest.fixture
@@ -184,7 +184,7 @@ def test_ranks_that_name_different_inputs_are_refused(words):
 
 
 def test_a_second_job_at_the_same_output_is_refused(commands, folder):
-    stage = Stage(str(folder / "out"))
+    stage = StagingFolder(str(folder / "out"))
     for job in ("shuffle", "prepare", "merge"):
         assert "Another job is writing" in refusal(
             *commands[job], "-o", "out", "--scratch", "other"

@@ -13,7 +13,7 @@ from support.scripts import EXAMPLES
 
 from feedline import FeedlineError
 from feedline.cli import main
-from feedline.rl.trace import steps_with, trace_step
+from feedline.tracing.rl_trace import steps_with, trace_step
 
 STORED = Path(__file__).parents[1] / "stored/rl_run"
 

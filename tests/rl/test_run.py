@@ -15,7 +15,7 @@ from support.loopback import run_ranks
 from support.toy_rl import read_metrics, run_tables
 
 from feedline import FeedlineError, storage
-from feedline.rl.trace import steps_with, trace_step
+from feedline.tracing.rl_trace import steps_with, trace_step
 
 
 def run(table, **changes):

@@ -7,11 +7,11 @@ import pytest
 from support.gym_server import exact_judge, gym_server
 
 from feedline import FeedlineError
-from feedline.loading.runs import open_recipe
 from feedline.recipe.rl import RlTable
 from feedline.rl import gym
 from feedline.rl.prompts import Example
 from feedline.rl.scoring import Scorer
+from feedline.runs.files import open_recipe
 
 GYM_ROW = {"responses_create_params": {"input": "2+2"}, "expected_answer": "4", "level": [1, "é"]}
 MATH_ROW = {"question": "2+2", "answer": "So:\n#### 4"}

@@ -64,7 +64,7 @@ def read_metrics(run):
 
 def run_tables(tables):
     """`feedline rl` on a recipe given as a mapping."""
-    from feedline.loading.runs import open_recipe
     from feedline.rl.run import run_recipe
+    from feedline.runs.files import open_recipe
 
     return run_recipe(open_recipe(tables))

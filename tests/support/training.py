@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import feedline
 from feedline import storage
 from feedline.cli import _app
-from feedline.loading.runs import open_recipe
+from feedline.runs.files import open_recipe
 from feedline.training import launcher
 
 WORDS = [f"w{number}" for number in range(40)]

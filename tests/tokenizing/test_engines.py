@@ -10,10 +10,10 @@ import pytest
 from support import vocabularies
 from tokenizers import Tokenizer
 
+from feedline.arrays import Ragged
 from feedline.tokenizing import fast_bpe, word_cache
 from feedline.tokenizing.encoder import choose_engine
 from feedline.tokenizing.files import TokenizerFiles
-from feedline.tokenizing.ragged import Ragged
 from feedline.tokenizing.reference import open_reference
 
 ENGINES = {

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support.training import metrics, train, write_counting
 
-from feedline.loading.runs import open_recipe
+from feedline.runs.files import open_recipe
 from feedline.training.job import plan_job
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -8,8 +8,8 @@ import typer
 from feedline.errors import FeedlineError, printable
 
 if TYPE_CHECKING:
+    from feedline.tokens.files import DatasetFiles
     from feedline.tokens.meta import Meta
-    from feedline.tokens.pair import Pair
 
 Prefix = Annotated[str, typer.Argument(metavar="PREFIX", help="The dataset, local or on S3.")]
 Tokenizer = Annotated[
@@ -33,10 +33,10 @@ def inspect(
     Example:
       feedline inspect data/web --document 7
     """
+    from feedline.tokens.files import as_prefix, open_dataset_files
     from feedline.tokens.meta import open_meta
-    from feedline.tokens.pair import as_prefix, open_pair
 
-    pair = open_pair(as_prefix(prefix))
+    pair = open_dataset_files(as_prefix(prefix))
     meta = open_meta(pair)
     facts = _facts(pair, meta) if document is None else _document(pair, meta, document, tokenizer)
     if as_json:
@@ -56,10 +56,10 @@ def verify(prefix: Prefix, tokenizer: Tokenizer = None) -> None:
     from feedline.cli.progress import Progress
     from feedline.tokenizing.reference import load_tokenizer
     from feedline.tokens import verify as checks
+    from feedline.tokens.files import as_prefix, open_dataset_files
     from feedline.tokens.meta import open_meta
-    from feedline.tokens.pair import as_prefix, open_pair
 
-    pair = open_pair(as_prefix(prefix))
+    pair = open_dataset_files(as_prefix(prefix))
     meta = open_meta(pair, check_fingerprint=False)  # the checksums can say where it differs
     known = load_tokenizer(tokenizer) if tokenizer else meta and meta.manifest.tokenizer
     progress = Progress()
@@ -78,7 +78,7 @@ def verify(prefix: Prefix, tokenizer: Tokenizer = None) -> None:
         print("It records no tokenizer. To check the id range too, give --tokenizer.")
 
 
-def _facts(pair: "Pair", meta: "Meta | None") -> dict[str, Any]:
+def _facts(pair: "DatasetFiles", meta: "Meta | None") -> dict[str, Any]:
     import msgspec
 
     recorded = msgspec.to_builtins(meta.manifest) if meta else {}
@@ -93,7 +93,9 @@ def _facts(pair: "Pair", meta: "Meta | None") -> dict[str, Any]:
     } | {key: recorded.get(key) for key in ("tokenizer", "command", "options", "records", "inputs")}
 
 
-def _document(pair: "Pair", meta: "Meta | None", number: int, name: str | None) -> dict[str, Any]:
+def _document(
+    pair: "DatasetFiles", meta: "Meta | None", number: int, name: str | None
+) -> dict[str, Any]:
     from feedline.tokenizing.reference import load_tokenizer
     from feedline.tokens.documents import read_documents
 

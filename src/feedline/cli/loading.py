@@ -9,7 +9,7 @@ import typer
 from feedline.errors import FeedlineError, printable
 
 if TYPE_CHECKING:
-    from feedline.loading.plan import Forecast, RunPlan
+    from feedline.tracing.plan import Forecast, RunPlan
 
 _SHOWN_DOCUMENTS = 8
 
@@ -59,11 +59,11 @@ def plan(
 
 
 def _forecast(source: str, steps: int | None, state: str | None) -> "Forecast":
-    from feedline.loading.looking import open_for_looking
-    from feedline.loading.plan import Forecast
+    from feedline.tracing.opening import open_for_looking
+    from feedline.tracing.plan import Forecast
 
     if _is_rl(source):
-        from feedline.rl.trace import open_mixer
+        from feedline.tracing.rl_trace import open_mixer
 
         mixer, usual_steps = open_mixer(source, state)
         return Forecast(mixer._mix, steps or usual_steps, None)
@@ -130,11 +130,11 @@ def trace(
 
 
 def _trace_step(source: str, step: int, state: str | None) -> dict[str, Any]:
-    from feedline.loading.looking import open_for_looking
-    from feedline.loading.trace import trace_step
+    from feedline.tracing.opening import open_for_looking
+    from feedline.tracing.trace import trace_step
 
     if _is_rl(source):
-        from feedline.rl import trace as rl_trace
+        from feedline.tracing import rl_trace
 
         return rl_trace.trace_step(source, step, state)
     return trace_step(open_for_looking(source, state, _note), step, _note)
@@ -143,11 +143,11 @@ def _trace_step(source: str, step: int, state: str | None) -> dict[str, Any]:
 def _steps_with(
     source: str, file: str, line: int, steps: int | None, state: str | None
 ) -> list[int]:
-    from feedline.loading.looking import open_for_looking
-    from feedline.loading.trace import steps_with
+    from feedline.tracing.opening import open_for_looking
+    from feedline.tracing.trace import steps_with
 
     if _is_rl(source):
-        from feedline.rl import trace as rl_trace
+        from feedline.tracing import rl_trace
 
         found = rl_trace.steps_with(source, file, line, state)
         return [step for step in found if steps is None or step < steps]
@@ -170,7 +170,7 @@ def _trace_text(result: dict[str, Any]) -> str:
 
 def _is_rl(source: str) -> bool:
     from feedline import storage
-    from feedline.loading.runs import open_recipe, read_run
+    from feedline.runs.files import open_recipe, read_run
 
     if run := read_run(storage.as_path(source)):
         return run.kind == "rl"

@@ -44,7 +44,7 @@ def plot(
 
 def plot_run(run: str, output: str) -> None:
     from feedline import storage
-    from feedline.loading.runs import METRICS_FILE
+    from feedline.runs.files import METRICS_FILE
     from feedline.training.metrics import read_metrics
 
     run = storage.as_path(run)

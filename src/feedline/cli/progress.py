@@ -6,14 +6,14 @@ from datetime import timedelta
 from typing import Any
 
 from feedline.errors import printable
-from feedline.preparing.team import Report
+from feedline.reporting import Reporter
 from feedline.storage.sizes import format_bytes
 
 _LINE_SECONDS = 10.0
 _BAR_SECONDS = 0.1
 
 
-class Progress(Report):
+class Progress(Reporter):
     def __init__(self) -> None:
         self._bar: Any = None
 

@@ -24,8 +24,8 @@ def rl(
       feedline rl examples/grpo.toml --set rl.steps=200
     """
     require_extra("rl", "feedline rl")
-    from feedline.loading.runs import open_recipe
     from feedline.recipe.rl import RlTable
+    from feedline.runs.files import open_recipe
 
     opened = open_recipe(recipe, settings or ())
     opened.table("rl", RlTable)  # a misspelt key need not wait for torch to load

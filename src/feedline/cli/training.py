@@ -29,8 +29,8 @@ def train(
       feedline train recipe.toml --set train.steps=2000 --set parallel.pipeline=2
     """
     from feedline import storage
-    from feedline.loading.runs import open_recipe, read_run
     from feedline.ranks import find_launch
+    from feedline.runs.files import open_recipe, read_run
     from feedline.training import launcher
 
     settings = settings or []

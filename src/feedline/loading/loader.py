@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from feedline.errors import FeedlineError, require_extra
 from feedline.loading.batches import Batch, PassBatches, TrainBatches
 from feedline.loading.feeds import Direct, Fetched, ReadAhead
-from feedline.loading.runs import RecipeSource, open_recipe
 from feedline.loading.sources import open_data
 from feedline.mixing.checks import check_divides, data_parallel_ranks, whole
 from feedline.mixing.mix import Mix
 from feedline.mixing.state import parse_state
 from feedline.recipe.data import SplitName
+from feedline.runs.files import RecipeSource, open_recipe
 from feedline.storage.sizes import parse_bytes
 
 if TYPE_CHECKING:

@@ -19,8 +19,8 @@ from feedline.loading.windows import Part, Windows
 from feedline.mixing.state import Source
 from feedline.recipe.data import SPLITS, DataSource, DataTable, SplitName
 from feedline.recipe.reading import Recipe
+from feedline.tokens.files import DatasetFiles, find_prefixes, open_dataset_files
 from feedline.tokens.meta import Meta, open_meta
-from feedline.tokens.pair import Pair, find_prefixes, open_pair
 
 _OPENING_THREADS = 128
 
@@ -41,7 +41,7 @@ class Data:
     objective: Objective
     fingerprints: list[str]
     tokenizer: TokenizerChoice
-    datasets: list[list[tuple[Pair, Meta | None]]]  # empty for text pairs
+    datasets: list[list[tuple[DatasetFiles, Meta | None]]]  # empty for text pairs
 
     @property
     def sample_tokens(self) -> int | None:
@@ -139,7 +139,7 @@ def _corrupted(table: DataTable, tokenizer: TokenizerChoice, names: list[str]) -
 
 
 def _open_part(job: tuple[str, Bounds]) -> tuple[Part, Meta | None]:
-    pair = open_pair(job[0])
+    pair = open_dataset_files(job[0])
     start, stop = (pair.token_offset(round(bound * pair.sequences)) for bound in job[1])
     pair.fingerprint  # noqa: B018 (its probes are read here, on this thread)
     return Part(pair, start, stop), open_meta(pair)

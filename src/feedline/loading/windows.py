@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 
 from feedline.order.permutation import Ints
 from feedline.storage.blobs import LocalBlob
-from feedline.tokens.pair import Pair
+from feedline.tokens.files import DatasetFiles
 
 
 class Part(NamedTuple):
     """One split of one dataset: its tokens from `start` up to `stop`."""
 
-    pair: Pair
+    pair: DatasetFiles
     start: int
     stop: int
 
@@ -52,7 +52,7 @@ class Windows:
             yield Part(part.pair, start + shift, end + shift)
             start, number = end, number + 1
 
-    def samples_with(self, source: int, pair: Pair, start: int, stop: int) -> Iterator[int]:
+    def samples_with(self, source: int, pair: DatasetFiles, start: int, stop: int) -> Iterator[int]:
         """The samples of a source that hold any of a dataset's tokens from `start` up to `stop`."""
         origin, end = self._origins[source : source + 2].tolist()
         for part, bound in zip(self._parts, self._bounds.tolist(), strict=False):

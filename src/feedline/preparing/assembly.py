@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline import storage
+from feedline.arrays import offsets_of
 from feedline.preparing.job import Job
 from feedline.preparing.journal import Receipt
 from feedline.preparing.publishing import publish
@@ -18,11 +19,10 @@ from feedline.preparing.spool import as_bytes
 from feedline.preparing.team import spans_of
 from feedline.storage import local
 from feedline.storage.blobs import file_error
-from feedline.tokenizing.ragged import offsets_of
-from feedline.tokens.documents import Documents, Position, Summer
+from feedline.tokens.documents import Documents, Position, RangeHasher
+from feedline.tokens.files import open_dataset_files
 from feedline.tokens.layout import new_layout
 from feedline.tokens.meta import CHECKSUMS, MANIFEST, ORIGINS, Manifest
-from feedline.tokens.pair import open_pair
 from feedline.tokens.writer import dataset_moves
 
 TASK_BYTES = 32 << 20
@@ -78,7 +78,7 @@ class Assembly:
             add_files()
             whole = msgspec.structs.replace(
                 manifest,
-                fingerprint=open_pair(self._prefix).fingerprint,
+                fingerprint=open_dataset_files(self._prefix).fingerprint,
                 dtype=self._content.dtype.name,
                 checksums=len(self._content.ends),
                 **self._content.total._asdict(),
@@ -97,7 +97,7 @@ class Assembly:
     def _write(self, ranges: range) -> Iterator[_Written | None]:
         content, part = self._content, slice(ranges.start, ranges.stop)
         position = content.start(ranges.start)
-        summer = Summer(position.documents, content.ends[part])
+        summer = RangeHasher(position.documents, content.ends[part])
         with contextlib.ExitStack() as stack:
             *files, sums = (stack.enter_context(_writer(path)) for path in self._sizes)
             for documents in content.read(ranges):

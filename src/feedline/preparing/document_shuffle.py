@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.arrays import offsets_of
 from feedline.corpus.blocks import block_bytes_for
 from feedline.preparing.assembly import Content
 from feedline.preparing.job import Job
@@ -20,7 +21,6 @@ from feedline.preparing.sorting import (
 )
 from feedline.preparing.spool import Place, as_bytes
 from feedline.preparing.team import spans_of
-from feedline.tokenizing.ragged import offsets_of
 from feedline.tokens.documents import Documents, Position
 from feedline.tokens.meta import ORIGINS
 

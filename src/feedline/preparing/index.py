@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from feedline import storage
+from feedline.arrays import offsets_of
 from feedline.corpus.blocks import open_corpus
 from feedline.corpus.inputs import Input
 from feedline.corpus.line_index import ENTRY, HEADER, LineIndex, block_entries
@@ -17,7 +18,6 @@ from feedline.preparing.spool import Place, Spool, as_bytes
 from feedline.preparing.team import Team, spans_of
 from feedline.storage import local
 from feedline.storage.cache import Cache
-from feedline.tokenizing.ragged import offsets_of
 
 _SMALL_BLOCKS = 8  # a file of up to this many is one task
 

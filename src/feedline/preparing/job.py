@@ -21,7 +21,7 @@ from feedline.preparing.team import Team
 from feedline.storage import local
 from feedline.storage.blobs import Blob
 from feedline.storage.sizes import format_bytes
-from feedline.storage.stage import Stage, scratch_folder, stage_folder
+from feedline.storage.staging import StagingFolder, scratch_folder, stage_folder
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ class Job:
         self._scratch_root = scratch_folder(output, given) if given else stage
         self.folder = os.path.join(stage, name)  # for the output's files
         self.scratch = os.path.join(self._scratch_root, name + ".scratch")
-        self.stage: Stage | None = None  # on rank 0
+        self.stage: StagingFolder | None = None  # on rank 0
         self._resumed = False
 
     def phase(self, name: str, kind: type[R]) -> "Phase[R]":
@@ -88,7 +88,7 @@ class Job:
         self.team.on_first(create)
 
     def _open(self, targets: Sequence[str]) -> str:
-        self.stage = Stage(self.output, self.team.resources.scratch)
+        self.stage = StagingFolder(self.output, self.team.resources.scratch)
         for target in targets:
             self.stage.check_free(target, self.team.resources.overwrite)
         if all(os.path.exists(os.path.join(path, _MARK)) for path in (self.folder, self.scratch)):

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline import storage
+from feedline.arrays import Ragged
 from feedline.corpus.texts import Texts
 from feedline.errors import FeedlineError, printable, suggestion
 from feedline.preparing.plans import describe
@@ -16,7 +17,6 @@ from feedline.preparing.segments import Tokenizing
 from feedline.preparing.team import Team
 from feedline.tokenizing.encoder import Encoded, Encoder, assemble, choose_engine
 from feedline.tokenizing.files import TokenizerFiles, find_tokenizer
-from feedline.tokenizing.ragged import Ragged
 from feedline.tokenizing.reference import Template, open_reference
 from feedline.tokens.layout import dtype_for
 

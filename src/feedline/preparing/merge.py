@@ -10,13 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline import storage
+from feedline.arrays import offsets_of
 from feedline.errors import FeedlineError
 from feedline.order.corpus import record_keys
 from feedline.preparing.assembly import Assembly, Content, task_bytes
 from feedline.preparing.job import Job, identity_of, open_job
 from feedline.preparing.team import Team
-from feedline.tokenizing.ragged import offsets_of
 from feedline.tokens.documents import Documents, Position, position_of, read_checked, read_documents
+from feedline.tokens.files import DatasetFiles, find_prefixes, open_dataset_files
 from feedline.tokens.meta import (
     NO_INPUT,
     SKIPPED,
@@ -26,14 +27,13 @@ from feedline.tokens.meta import (
     check_recordable,
     open_meta,
 )
-from feedline.tokens.pair import Pair, find_prefixes, open_pair
 
 _RANGE_BYTES = 4 << 20  # for a dataset that brings no checksums
 
 
 @dataclass(frozen=True)
 class _Dataset:
-    pair: Pair
+    pair: DatasetFiles
     meta: Meta | None
     checksums: NDArray[Any] | None
     ends: NDArray[np.int64]  # of its ranges
@@ -173,7 +173,7 @@ def _prefixes(name: str, output: str) -> list[str]:
 
 
 def _open(prefix: str) -> _Dataset:
-    pair = open_pair(prefix)
+    pair = open_dataset_files(prefix)
     pair.check_last_boundary()
     if pair.layout.modes:
         raise FeedlineError(f"{prefix} is multimodal, and a merge would lose its modes.")

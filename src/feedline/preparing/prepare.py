@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.arrays import offsets_of
 from feedline.corpus.blocks import Corpus, Piece
 from feedline.corpus.inputs import TABLE_KINDS
 from feedline.corpus.texts import TextReader
@@ -20,7 +21,6 @@ from feedline.preparing.job import Job, identity_of, open_job
 from feedline.preparing.segments import Segment, Spools, Tokenizing, tokenize
 from feedline.preparing.spool import Spool
 from feedline.preparing.team import Team
-from feedline.tokenizing.ragged import offsets_of
 from feedline.tokenizing.reference import Reference
 from feedline.tokens.documents import Documents, Position
 from feedline.tokens.meta import (

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from feedline import storage
 from feedline.preparing.job import Job
 from feedline.preparing.journal import Receipt
-from feedline.storage.stage import Move, files_of
+from feedline.storage.staging import Move, files_of
 
 if TYPE_CHECKING:
     from feedline.storage.s3 import Upload

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline import storage
+from feedline.arrays import offsets_of
 from feedline.corpus.blocks import Corpus, open_corpus
 from feedline.corpus.inputs import TABLE_KINDS, Input
 from feedline.errors import FeedlineError
@@ -24,7 +25,6 @@ from feedline.preparing.publishing import publish
 from feedline.preparing.sorting import gather_bytes, open_sorter, sizes_before
 from feedline.preparing.team import Team, spans_of
 from feedline.storage import local
-from feedline.tokenizing.ragged import offsets_of
 
 _RELEASE_BYTES = 32 << 20
 

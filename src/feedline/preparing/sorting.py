@@ -16,11 +16,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from feedline.arrays import offsets_of
 from feedline.preparing.job import Job
 from feedline.preparing.spool import Place, Spool, as_bytes
 from feedline.preparing.team import spans_of
 from feedline.storage import local
-from feedline.tokenizing.ragged import offsets_of
 
 T = TypeVar("T")
 

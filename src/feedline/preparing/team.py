@@ -13,24 +13,13 @@ from numpy.typing import NDArray
 from feedline.preparing.journal import R
 from feedline.preparing.workers import reuse_freed_memory, run_tasks
 from feedline.ranks import Group, join_ranks, usable_cores
+from feedline.reporting import Reporter
 
 T = TypeVar("T")
 
 _STOP = 1 << 50  # added to a rank's progress, it reaches all ranks with the next sum
 _GRACE_SECONDS = 3  # for running tasks after a stop: one of them may hold an earlier fault
 _WORKER_BYTES = 96 << 20  # the least that a worker gets, unless --workers is given
-
-
-class Report:
-    """What a job tells its user. This one says nothing."""
-
-    def say(self, text: str) -> None: ...
-
-    def begin(self, title: str, total_bytes: int, resumed_bytes: int = 0) -> None: ...
-
-    def advance(self, done_bytes: int) -> None: ...
-
-    def end(self, finished: bool) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -44,10 +33,10 @@ class Resources:
 
 
 class Team:
-    def __init__(self, group: Group, resources: Resources, report: Report) -> None:
+    def __init__(self, group: Group, resources: Resources, report: Reporter) -> None:
         self.group, self.resources = group, resources
         self.leads = group.rank == 0
-        self.report = report if self.leads else Report()
+        self.report = report if self.leads else Reporter()
         affordable = max(resources.memory_bytes // _WORKER_BYTES, 1)
         self.workers = resources.workers or min(usable_cores(), affordable)
         # Ranks share out tasks by arithmetic, so they must agree even if their machines differ.
@@ -118,7 +107,7 @@ class Team:
 
 
 @contextlib.contextmanager
-def join_team(resources: Resources, report: Report) -> Iterator[Team]:
+def join_team(resources: Resources, report: Reporter) -> Iterator[Team]:
     reuse_freed_memory()
     with join_ranks() as group:
         yield Team(group, resources, report)

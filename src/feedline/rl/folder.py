@@ -16,12 +16,12 @@ from torch import distributed
 
 from feedline import storage
 from feedline.errors import FeedlineError
-from feedline.loading.runs import STATE_FILE, read_run, write_data_state, write_run
 from feedline.mixing.mixer import Mixer
 from feedline.recipe.mix import Positive
 from feedline.recipe.reading import Recipe
 from feedline.recipe.rl import RlTable
 from feedline.rl.origins import Origins, read_origins, write_origins
+from feedline.runs.files import STATE_FILE, read_run, write_data_state, write_run
 from feedline.storage.versioned import read_json, read_versioned, write_json
 from feedline.training.checkpoints import (
     MANIFEST,

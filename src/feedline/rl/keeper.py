@@ -14,10 +14,10 @@ import torch
 from transformers import TrainerCallback
 
 from feedline.errors import printable
-from feedline.loading.runs import write_data_state
 from feedline.mixing.mixer import Mixer
 from feedline.recipe.rl import RlTable
 from feedline.rl.folder import RunFolder
+from feedline.runs.files import write_data_state
 from feedline.training.metrics import MetricsLog
 
 _STATE_SECONDS = 2.0  # between writes of the data state, if steps are quicker than that

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from feedline.errors import FeedlineError, require_extra
-from feedline.loading.runs import STATE_FILE, write_data_state
 from feedline.mixing.mixer import Dataset as Rows
 from feedline.mixing.mixer import Mixer
 from feedline.rl.tally import Tally
+from feedline.runs.files import STATE_FILE, write_data_state
 from feedline.storage.versioned import read_json
 
 try:

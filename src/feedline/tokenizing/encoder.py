@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.arrays import Ragged, offsets_of
 from feedline.errors import FeedlineError, InputError, printable
 from feedline.tokenizing import fast_bpe, word_cache
 from feedline.tokenizing.engine import Engine
-from feedline.tokenizing.ragged import Ragged, offsets_of
 from feedline.tokenizing.reference import JsonReference, Reference, Template
 
 _FIRST_SAMPLE_CHARACTERS = 30_000  # of a worker's first block

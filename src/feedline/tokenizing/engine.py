@@ -6,7 +6,7 @@ from typing import Any, AnyStr
 
 import numpy as np
 
-from feedline.tokenizing.ragged import Ragged
+from feedline.arrays import Ragged
 from feedline.tokenizing.reference import Reference
 
 _BATCH_CHARACTERS = 1 << 18  # the reference needs about 100 bytes for each

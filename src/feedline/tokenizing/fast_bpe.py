@@ -13,8 +13,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from feedline.arrays import Ragged, offsets_of
 from feedline.tokenizing.engine import Engine, blanked, steps_of, token_finder
-from feedline.tokenizing.ragged import Ragged, offsets_of
 from feedline.tokenizing.reference import JsonReference
 
 LLAMA3_SPLIT = (

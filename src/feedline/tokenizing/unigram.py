@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.arrays import Ragged, offsets_of
 from feedline.tokenizing.engine import steps_of
-from feedline.tokenizing.ragged import Ragged, offsets_of
 from feedline.tokenizing.reference import JsonReference
 
 _MAX_WORD_BYTES = 64

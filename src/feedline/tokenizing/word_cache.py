@@ -14,9 +14,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.arrays import Ragged, gather, offsets_of
 from feedline.tokenizing import unigram
 from feedline.tokenizing.engine import Engine, batches_of, blanked, steps_of, token_finder
-from feedline.tokenizing.ragged import Ragged, gather, offsets_of
 from feedline.tokenizing.reference import JsonReference
 
 _BY_CHARACTER = {"BertNormalizer", "Lowercase", "NFC", "NFD", "NFKC", "NFKD", "StripAccents"}

@@ -13,8 +13,8 @@ from feedline import storage
 from feedline.errors import FeedlineError, OutOfRangeError
 from feedline.storage.blobs import Blob, LocalBlob, changed_error
 from feedline.storage.cache import Cache
+from feedline.tokens.files import as_prefix, open_dataset_files
 from feedline.tokens.layout import Column
-from feedline.tokens.pair import as_prefix, open_pair
 
 _MAX_CHUNK_BYTES = 8 << 20
 
@@ -27,7 +27,7 @@ class TokenDataset:
     """
 
     def __init__(self, prefix: storage.PathLike, *, cache_dir: storage.PathLike | None = None):
-        self._pair = open_pair(as_prefix(prefix))
+        self._pair = open_dataset_files(as_prefix(prefix))
         self._cache_dir = storage.absolute(storage.as_path(cache_dir)) if cache_dir else None
 
     @property
@@ -90,7 +90,7 @@ class TokenDataset:
 
     def __setstate__(self, state: tuple[str, str | None, str]) -> None:
         prefix, self._cache_dir, identity = state
-        self._pair = open_pair(prefix)
+        self._pair = open_dataset_files(prefix)
         if self._identity != identity:
             raise changed_error(prefix)
 

@@ -9,8 +9,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from feedline.errors import InputError
+from feedline.tokens.files import DatasetFiles
 from feedline.tokens.meta import CHECKSUMS, NO_INPUT, ORIGINS, Meta
-from feedline.tokens.pair import Pair
 
 _RUN_DOCUMENTS = 1 << 16
 _RUN_BYTES = 2 << 20
@@ -50,7 +50,7 @@ class Documents:
         return head, tail
 
 
-class Summer:
+class RangeHasher:
     """The checksums of consecutive ranges of documents, however these are fed in."""
 
     def __init__(self, start: int, ends: NDArray[Any]) -> None:
@@ -80,14 +80,16 @@ class Summer:
                 digest.reset()
 
 
-def position_of(pair: Pair, document: int) -> Position:
+def position_of(pair: DatasetFiles, document: int) -> Position:
     sequence = int(pair.read(pair.layout.boundaries, document, document + 1)[0])
     if not 0 <= sequence <= pair.sequences or (sequence and not document):
         raise pair.damaged(f"document {document:,} begins at sequence {sequence:,}")
     return Position(document, sequence, pair.token_offset(sequence))
 
 
-def read_documents(pair: Pair, meta: Meta | None, start: int, stop: int) -> Iterator[Documents]:
+def read_documents(
+    pair: DatasetFiles, meta: Meta | None, start: int, stop: int
+) -> Iterator[Documents]:
     """Runs of a few megabytes. The index must describe them without a gap or an overlap."""
     width = pair.dtype.itemsize
     for first in range(start, stop, _RUN_DOCUMENTS):
@@ -105,9 +107,11 @@ def read_documents(pair: Pair, meta: Meta | None, start: int, stop: int) -> Iter
             low = high
 
 
-def read_checked(pair: Pair, meta: Meta, start: int, stored: NDArray[Any]) -> Iterator[Documents]:
+def read_checked(
+    pair: DatasetFiles, meta: Meta, start: int, stored: NDArray[Any]
+) -> Iterator[Documents]:
     """The documents from `start` on that the `stored` checksums cover, and they must match."""
-    summer, checked = Summer(start, stored["end"]), 0
+    summer, checked = RangeHasher(start, stored["end"]), 0
     for documents in read_documents(pair, meta, start, int(stored["end"][-1])):
         summer.feed(documents)
         for number in range(checked, summer.closed):
@@ -118,7 +122,7 @@ def read_checked(pair: Pair, meta: Meta, start: int, stored: NDArray[Any]) -> It
         yield documents
 
 
-def _mismatch(pair: Pair, first: int, stored: Any, found: Any) -> InputError:
+def _mismatch(pair: DatasetFiles, first: int, stored: Any, found: Any) -> InputError:
     end, width = int(stored["end"]), pair.dtype.itemsize
     documents = f"documents {first:,} to {end - 1:,}"
     if stored["index"] != found["index"]:
@@ -133,7 +137,9 @@ def _mismatch(pair: Pair, first: int, stored: Any, found: Any) -> InputError:
     )
 
 
-def _read_index(pair: Pair, first: int, last: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def _read_index(
+    pair: DatasetFiles, first: int, last: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The documents' bounds, counted from the first sequence, and those sequences' in tokens."""
     layout, start = pair.layout, position_of(pair, first)
     bounds = pair.read(layout.boundaries, first, last + 1)

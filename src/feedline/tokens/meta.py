@@ -20,7 +20,7 @@ from feedline import storage
 from feedline.errors import FeedlineError
 from feedline.storage.blobs import Blob
 from feedline.storage.versioned import MAX_JSON_BYTES, check_version, convert_versioned, decode_json
-from feedline.tokens.pair import Pair
+from feedline.tokens.files import DatasetFiles
 
 VERSION = 1
 MANIFEST = "manifest.json"
@@ -155,7 +155,7 @@ class Meta:
         return ORIGINS.open(self.folder, self.manifest.documents)
 
 
-def open_meta(pair: Pair, check_fingerprint: bool = True) -> Meta | None:
+def open_meta(pair: DatasetFiles, check_fingerprint: bool = True) -> Meta | None:
     """None for a dataset without `P.meta/`. One that describes other data is refused."""
     path = storage.join(pair.prefix + ".meta", MANIFEST)
     found = storage.find_start(path, 1 << 20)
@@ -178,7 +178,7 @@ def check_recordable(names: Iterable[str]) -> None:
             raise FeedlineError(f"{name} is not valid UTF-8, so it cannot be recorded. Rename it.")
 
 
-def stale_error(pair: Pair) -> FeedlineError:
+def stale_error(pair: DatasetFiles) -> FeedlineError:
     return FeedlineError(
         f"{pair.prefix}.meta is stale: it describes other data than the .bin and .idx beside it. "
         "If they were rewritten on purpose, remove that folder; if not, run `feedline verify`."

@@ -9,8 +9,8 @@ from itertools import count
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.tokens.files import DatasetFiles
 from feedline.tokens.layout import Column
-from feedline.tokens.pair import Pair
 
 Ints = NDArray[np.int64]
 
@@ -18,7 +18,7 @@ _PAGE_ENTRIES = 4096
 _GUESSES = 4  # before halving takes over
 
 
-def documents_in(pair: Pair, start: int, stop: int) -> list[int]:
+def documents_in(pair: DatasetFiles, start: int, stop: int) -> list[int]:
     """The documents that hold any of the tokens from `start` up to `stop`, which exist."""
     layout, unit = pair.layout, pair.layout.start_unit
     first, starts = _covering(
@@ -33,7 +33,9 @@ def documents_in(pair: Pair, start: int, stop: int) -> list[int]:
     return list(dict.fromkeys(documents))
 
 
-def _covering(pair: Pair, column: Column, low: int, high: int, top: int) -> tuple[int, Ints]:
+def _covering(
+    pair: DatasetFiles, column: Column, low: int, high: int, top: int
+) -> tuple[int, Ints]:
     """From the last entry at most `low` to the last at most `high`: the first's place, and all."""
     first, entries = _page_with(pair, column, low, top)
     while entries[-1] <= high and (end := first + len(entries)) < column.entries:
@@ -45,7 +47,7 @@ def _covering(pair: Pair, column: Column, low: int, high: int, top: int) -> tupl
     return first + start - 1, entries[start - 1 : stop]
 
 
-def _page_with(pair: Pair, column: Column, value: int, top: int) -> tuple[int, Ints]:
+def _page_with(pair: DatasetFiles, column: Column, value: int, top: int) -> tuple[int, Ints]:
     """A page that holds the last entry at most `value`, and where it starts."""
     left, right, least, most = 0, column.entries, 0, top
     for attempt in count():

@@ -7,11 +7,11 @@ import numpy as np
 from feedline import storage
 from feedline.errors import FeedlineError
 from feedline.tokens.documents import Documents, read_checked, read_documents
+from feedline.tokens.files import DatasetFiles
 from feedline.tokens.meta import Meta, stale_error
-from feedline.tokens.pair import Pair
 
 
-def verify(pair: Pair, meta: Meta | None, vocab_size: int | None) -> Iterator[int]:
+def verify(pair: DatasetFiles, meta: Meta | None, vocab_size: int | None) -> Iterator[int]:
     """Yields the bytes that have been checked so far, and raises at the first fault."""
     pair.check_last_boundary()
     if meta and len(stored := meta.checksums()):
@@ -32,7 +32,7 @@ def verify(pair: Pair, meta: Meta | None, vocab_size: int | None) -> Iterator[in
 
 
 def _range_error(
-    pair: Pair, run: Documents, documents: int, tokens: int, vocab_size: int | None
+    pair: DatasetFiles, run: Documents, documents: int, tokens: int, vocab_size: int | None
 ) -> FeedlineError:
     ids = run.tokens.astype(np.int64)
     place = int(((ids < 0) | (ids >= (vocab_size or np.inf))).argmax())

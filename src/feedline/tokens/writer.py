@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from feedline import storage
 from feedline.errors import FeedlineError
 from feedline.storage.blobs import file_error
-from feedline.storage.stage import Move, Stage
+from feedline.storage.staging import Move, StagingFolder
 from feedline.tokens.layout import DTYPES, MAX_SEQUENCE_TOKENS, new_layout
 
 
@@ -45,7 +45,7 @@ class TokenWriter:
         self._dtype = _token_dtype(dtype)
         self._overwrite = overwrite
         self._documents = self._sequences = self._bytes = 0
-        self._stage = Stage(self._prefix)
+        self._stage = StagingFolder(self._prefix)
         self._staged = os.path.join(self._stage.folder, "dataset")
         self._files: dict[str, Any] = {}
         self._open = True

@@ -10,7 +10,7 @@ from typing import Any
 from feedline import storage
 from feedline.errors import FeedlineError
 from feedline.loading.loader import Loader
-from feedline.loading.runs import write_data_state, write_run
+from feedline.runs.files import write_data_state, write_run
 from feedline.storage.versioned import write_json
 from feedline.training import checkpoints
 from feedline.training.group import World

@@ -8,7 +8,6 @@ from feedline import storage
 from feedline.errors import FeedlineError, printable
 from feedline.loading.loader import Loader
 from feedline.loading.objectives import Causal
-from feedline.loading.runs import METRICS_FILE, RUN_FILE, read_run
 from feedline.loading.span_corruption import sentinel
 from feedline.loading.vocabulary import Vocabulary
 from feedline.models.config import Side, T5Config
@@ -16,6 +15,7 @@ from feedline.models.pretrained import Pretrained
 from feedline.recipe.data import DataTable
 from feedline.recipe.reading import Recipe
 from feedline.recipe.training import ModelTable, ParallelTable, SideTable, TrainTable
+from feedline.runs.files import METRICS_FILE, RUN_FILE, read_run
 from feedline.tokenizing.reference import load_tokenizer
 from feedline.training.checkpoints import Checkpoint, complete_checkpoints, unfinished_checkpoints
 from feedline.training.layout import Layout, Shapes, plan_layout

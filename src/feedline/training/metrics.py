@@ -15,7 +15,7 @@ import msgspec
 
 from feedline import storage
 from feedline.errors import FeedlineError
-from feedline.loading.runs import METRICS_FILE
+from feedline.runs.files import METRICS_FILE
 
 _BOARD_FOLDER = "tensorboard"
 _UPLOAD_SECONDS = 60

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 from feedline import storage
 from feedline.errors import FeedlineError, require_extra
-from feedline.loading.runs import read_run
 from feedline.models.pretrained import Pretrained
+from feedline.runs.files import read_run
 from feedline.training.checkpoints import MANIFEST, Checkpoint, complete_checkpoints
 
 if TYPE_CHECKING:

@@ -15,9 +15,9 @@ from feedline import storage
 from feedline.cli.demo import material
 from feedline.errors import FeedlineError, printable, require_extra
 from feedline.loading.loader import Loader
-from feedline.loading.runs import METRICS_FILE
 from feedline.loading.vocabulary import Vocabulary
 from feedline.ranks import find_launch
+from feedline.runs.files import METRICS_FILE
 from feedline.training.checkpoints import Checkpoint, complete_checkpoints
 from feedline.training.job import model_inputs
 from feedline.training.metrics import read_metrics

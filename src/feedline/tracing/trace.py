@@ -7,7 +7,6 @@ from typing import Any
 
 from feedline import storage
 from feedline.errors import FeedlineError, suggestion
-from feedline.loading.looking import Note, Opened
 from feedline.loading.sources import Data
 from feedline.loading.text_pairs import TextPairs
 from feedline.loading.windows import Windows
@@ -15,6 +14,7 @@ from feedline.mixing.planner import plan_steps
 from feedline.storage.ahead import in_order
 from feedline.tokens.meta import NO_INPUT, Meta
 from feedline.tokens.search import documents_in
+from feedline.tracing.opening import Note, Opened
 
 VERSION = 1
 

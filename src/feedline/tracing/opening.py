@@ -9,12 +9,12 @@ import msgspec
 from feedline import storage
 from feedline.errors import FeedlineError
 from feedline.loading.batches import TrainBatches
-from feedline.loading.runs import STATE_FILE, open_recipe, read_run
 from feedline.loading.sources import Data, open_data
 from feedline.mixing.mix import Mix
 from feedline.mixing.state import check_same_source, parse_state
 from feedline.recipe.data import DataSource
 from feedline.recipe.reading import Recipe
+from feedline.runs.files import STATE_FILE, open_recipe, read_run
 from feedline.storage.versioned import read_json
 
 Note = Callable[[str], None]  # takes a remark for the user that is no part of the result

@@ -18,7 +18,7 @@ _HEAD_BYTES = 16 << 10
 
 
 @dataclass(frozen=True)
-class Pair:
+class DatasetFiles:
     prefix: str
     idx: Blob
     bin: Blob
@@ -124,7 +124,7 @@ def find_prefixes(pattern: str) -> list[str]:
     raise FeedlineError(f"{pattern} matches no dataset: there is no {stem}.idx.")
 
 
-def open_pair(prefix: str) -> Pair:
+def open_dataset_files(prefix: str) -> DatasetFiles:
     prefix = storage.absolute(prefix)
     if storage.is_bucket(prefix):
         raise FeedlineError(f"{prefix} is a bucket. Name a dataset inside it.")
@@ -133,7 +133,7 @@ def open_pair(prefix: str) -> Pair:
     idx, idx_head = storage.open_start(prefix + ".idx", _HEAD_BYTES)
     layout = parse_layout(idx_head, idx.size, idx.path)
     tokens, bin_head = storage.open_start(prefix + ".bin", _PROBE_BYTES)
-    pair = Pair(prefix, idx, tokens, layout, idx_head, bin_head)
+    pair = DatasetFiles(prefix, idx, tokens, layout, idx_head, bin_head)
     pair._check_fit()
     if not storage.is_remote(prefix):  # training needs no boundaries: spare each shard a request
         pair.check_last_boundary()

@@ -11,8 +11,6 @@ from typing import Any
 from feedline import storage
 from feedline.corpus.rows import read_rows
 from feedline.errors import FeedlineError, require_extra
-from feedline.loading.runs import STATE_FILE, open_recipe, read_run
-from feedline.loading.trace import known_file
 from feedline.mixing.mixer import Mixer
 from feedline.recipe.reading import Recipe
 from feedline.recipe.rl import RlSource, RlTable
@@ -21,7 +19,9 @@ from feedline.rl.model import PromptFormat, find_model
 from feedline.rl.origins import Origins, read_origins
 from feedline.rl.prompts import read_prompts
 from feedline.rl.rows import BadRow, row_prompt
+from feedline.runs.files import STATE_FILE, open_recipe, read_run
 from feedline.storage.versioned import read_json
+from feedline.tracing.trace import known_file
 
 _VERSION = 1
 _TEXT_CHARACTERS = 200

@@ -39,7 +39,7 @@ def stage_folder(output: str, scratch: str | None) -> str:
     return scratch_folder(output, scratch) if storage.is_remote(output) else output + ".partial"
 
 
-class Stage:
+class StagingFolder:
     """Held by one process. Taking it completes a publishing that a kill cut short."""
 
     def __init__(self, output: str, scratch: str | None = None) -> None:

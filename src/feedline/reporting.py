@@ -1,0 +1,13 @@
+"""How long work tells its user what it is doing. The library never prints: `cli` passes one in."""
+
+
+class Reporter:
+    """Messages, and the progress of one phase at a time. This base class shows nothing."""
+
+    def say(self, text: str) -> None: ...
+
+    def begin(self, title: str, total_bytes: int, resumed_bytes: int = 0) -> None: ...
+
+    def advance(self, done_bytes: int) -> None: ...
+
+    def end(self, finished: bool) -> None: ...

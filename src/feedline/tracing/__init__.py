@@ -1,0 +1,1 @@
+"""`plan` and `trace`, for every kind of run."""
