@@ -9,13 +9,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from feedline.corpus.fields import ABSENT, get_field, names_near, no_such_field, type_name
 from feedline.errors import InputError, printable
 
 MAX_NESTING = 500
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_TYPE_NAMES = {dict: "an object", list: "an array", str: "a string", bool: "true or false"}
 _decode = msgspec.json.Decoder().decode
 
 
@@ -73,8 +73,11 @@ def check_not_array(path: str, text: bytes | memoryview) -> None:
 
 def texts_of(record: Any, key: str, line: bytes = b"") -> list[str]:
     if not isinstance(record, dict):
-        raise BadRecord(f"the line holds {_type_name(record)}, not a JSON object.")
-    value = _field(record, key)
+        raise BadRecord(f"the line holds {type_name(record)}, not a JSON object.")
+    value = get_field(record, key, ABSENT, path_first=True)
+    if value is ABSENT:
+        advice = key_advice(key, names_near(record, key))
+        raise BadRecord(f"{no_such_field(record, key)}. {advice}")
     values = value if isinstance(value, list) else [value]
     try:
         texts = [text.decode() if isinstance(text, bytes) else text for text in values]
@@ -83,7 +86,7 @@ def texts_of(record: Any, key: str, line: bytes = b"") -> list[str]:
     for text in texts:
         if not isinstance(text, str):
             verb = "is" if text is value else "has an item that is"
-            raise BadRecord(f'the field "{key}" {verb} {_type_name(text)}, not text.')
+            raise BadRecord(f'the field "{key}" {verb} {type_name(text)}, not text.')
         check_text(text, line)
     return texts
 
@@ -103,34 +106,10 @@ def check_text(text: str, line: bytes) -> None:
     )
 
 
-def missing_field(key: str, names: Iterable[str], holder: str = "record") -> str:
-    known = [printable(str(name)[:40]) for name in names]
-    likely = [name for name in known if name.lower() in (key.lower(), "content", "text", "body")]
-    return (
-        f'no field "{key}" (this {holder} has: {", ".join(known[:20]) or "none"}). '
-        f"Use --key {likely[0] if likely else 'to name another'}."
-    )
-
-
-def _field(record: dict[str, Any], key: str) -> Any:
-    """A dotted key is a path or, failing that, a name."""
-    value: Any = record
-    path = ""
-    for name in key.split("."):
-        if not isinstance(value, dict) or name not in value:
-            if key in record:
-                return record[key]
-            if not isinstance(value, dict):
-                raise BadRecord(f'no field "{key}": "{path[:-1]}" is {_type_name(value)}.')
-            raise BadRecord(missing_field(key, (path + str(other) for other in value)))
-        value, path = value[name], f"{path}{name}."
-    return value
-
-
-def _type_name(value: object) -> str:
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return "a number"
-    return "null" if value is None else _TYPE_NAMES.get(type(value), f"a {type(value).__name__}")
+def key_advice(key: str, names: Iterable[str]) -> str:
+    """The way out when `--key` names no field: one of `names` that is likely to be the text."""
+    likely = [name for name in names if name.lower() in (key.lower(), "content", "text", "body")]
+    return f"Use --key {printable(likely[0]) if likely else 'to name another'}."
 
 
 def _broken(line: bytes, error: json.JSONDecodeError) -> str:

@@ -1,13 +1,42 @@
-"""Every record of a file, whole and in order, for data that is small enough to go through once."""
+"""The records of a file with all their fields: one after another, or by number.
 
-from collections.abc import Iterator
-from typing import Any
+Both ways read JSONL (also compressed), Parquet and Arrow, local or on S3.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol, SupportsIndex
 
 from feedline import storage
 from feedline.corpus.blocks import MAX_RECORD_BYTES, Block, open_corpus, oversized, split_lines
-from feedline.corpus.inputs import open_input
+from feedline.corpus.inputs import TABLE_KINDS, open_input
+from feedline.corpus.jsonl_dataset import JsonlDataset
 from feedline.corpus.records import BadRecord, check_not_array, parse_whole
 from feedline.errors import InputError
+
+
+class Rows(Protocol):
+    """The records of one file, by number. Pickles as its path."""
+
+    path: str
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: SupportsIndex) -> Any: ...
+
+    def line(self, index: SupportsIndex) -> int:
+        """A record's line or, in a table, its row. Both count from 1."""
+
+
+def open_rows(
+    path: str, *, keys: Sequence[str] | None = None, cache_dir: storage.PathLike | None = None
+) -> Rows:
+    """`keys` names the fields that will be used, so that a table's others need not be held."""
+    entry = open_input(storage.open_blob(path))
+    if entry.kind in TABLE_KINDS:
+        from feedline.corpus.table_rows import TableRows  # imports pyarrow
+
+        return TableRows(entry, keys)
+    return JsonlDataset(path, cache_dir=cache_dir)
 
 
 def read_rows(path: str) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -8,8 +8,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from feedline.corpus.fields import list_names
 from feedline.corpus.inputs import Input
-from feedline.corpus.records import BadRecord, missing_field
+from feedline.corpus.records import BadRecord, key_advice
 from feedline.errors import InputError
 from feedline.storage.blobs import Blob
 
@@ -47,12 +48,22 @@ def read(
             step = max(batch.num_rows * block_bytes // (batch.nbytes + 1), 1)
             for start in range(0, batch.num_rows, step):
                 part = batch.slice(start, step)
-                rows, held = rows + _rows(part), held + part.nbytes
+                rows, held = rows + to_rows(part), held + part.nbytes
                 if held >= block_bytes // 2 or len(rows) >= _MAX_BLOCK_ROWS:
                     yield rows, share
                     rows, held = [], 0
         if rows:
             yield rows, 1.0
+
+
+def batches(entry: Input) -> Iterator[Any]:
+    """All rows of the file, as Arrow record batches."""
+    with _reading(entry.blob):
+        if entry.kind == "parquet":
+            groups = range(_footer(entry.blob).num_row_groups)
+            yield from (batch for batch, _ in _parquet_batches(entry.blob, groups, None))
+        else:
+            yield from (batch for batch, _ in _arrow_batches(entry.blob, None))
 
 
 @contextlib.contextmanager
@@ -121,15 +132,18 @@ def _narrowed(column: Any, path: list[str]) -> Any:
 def _columns(blob: Blob, names: list[str], key: str) -> list[str]:
     if found := [name for name in names if name in (key, key.split(".")[0])]:
         return found
-    raise InputError(f"{blob.path}: {missing_field(key, names, 'file')}")
+    raise InputError(
+        f'{blob.path}: no field "{key}" (this file has: {list_names(names)}). '
+        + key_advice(key, names)
+    )
 
 
-def _rows(batch: Any) -> list[Any]:
+def to_rows(batch: Any) -> list[Any]:
     try:
         return batch.to_pylist()  # type: ignore[no-any-return]
     except (ValueError, OverflowError) as error:
         if batch.num_rows > 1:
-            return [_rows(batch.slice(number, 1))[0] for number in range(batch.num_rows)]
+            return [to_rows(batch.slice(number, 1))[0] for number in range(batch.num_rows)]
         if isinstance(error, UnicodeDecodeError):
             return [BadRecord("the text is not valid UTF-8.")]
         return [BadRecord(f"a value cannot be read: {error}.")]
