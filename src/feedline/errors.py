@@ -1,8 +1,10 @@
-"""The error that users see, and the pieces that its messages share."""
+"""The errors and warnings that users see, and the pieces that their messages share."""
 
 import difflib
 import importlib.util
+import inspect
 import os
+import warnings
 from collections.abc import Iterable
 
 _EXTRAS = {"train": ("torch", "safetensors", "tensorboard"), "rl": ("torch", "trl", "math_verify")}
@@ -18,6 +20,25 @@ class InputError(FeedlineError):
 
 class OutOfRangeError(FeedlineError, IndexError):
     """Also an `IndexError`, which is what ends a loop over a dataset."""
+
+
+class MissingFileError(FeedlineError):
+    """There is no file at a path, or none that matches a pattern."""
+
+
+class FeedlineWarning(UserWarning):
+    """The work goes on, but perhaps not as the user meant it."""
+
+
+def warn(message: str) -> None:
+    """Warn the user. Python shows the message once, at the user's own line that led to it."""
+    package = os.path.dirname(__file__) + os.sep
+    frame = inspect.currentframe()
+    level = 1
+    while frame and frame.f_back and frame.f_code.co_filename.startswith(package):
+        frame = frame.f_back
+        level += 1
+    warnings.warn(printable(message), FeedlineWarning, stacklevel=level)
 
 
 def has_extra(extra: str) -> bool:

@@ -12,7 +12,8 @@ from typing import Annotated
 import typer
 
 from feedline import __version__
-from feedline.errors import FeedlineError, printable
+from feedline.cli.terminal import print_error, show_warnings_plainly
+from feedline.errors import FeedlineError
 
 _MODULES = ("preparing", "datasets", "megatron", "loading", "training", "rl", "plot", "demo")
 
@@ -75,6 +76,7 @@ def _flush_output() -> None:
 
 
 def main() -> None:
+    show_warnings_plainly()
     try:
         _run()
     except BrokenPipeError:
@@ -82,6 +84,5 @@ def main() -> None:
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except (FeedlineError, OSError, MemoryError) as error:
-        for line in f"feedline: {str(error) or 'out of memory'}".split("\n"):
-            print(printable(line), file=sys.stderr)
+        print_error(str(error) or "out of memory")
         sys.exit(1)

@@ -1,163 +1,76 @@
-"""Named bytes: ranged reads, publishing, cache. Only this package knows local from S3.
+"""Named bytes: reading, finding, writing and locking files. Only this package knows local from S3.
 
-A path is a string, local or `s3://bucket/key`. boto3 is imported at the first use of the latter.
+A path is a string, local or `s3://bucket/key`. Most functions here pass it to the `Store` that it
+belongs to. Other packages say what they need, and never ask which store that is.
 """
 
-import fnmatch
-import glob as local_glob
-import os
-import re
-import shutil
+from contextlib import AbstractContextManager
 
-from feedline.errors import FeedlineError
-from feedline.storage import local
-from feedline.storage.blobs import Blob, LocalBlob, file_error
+from feedline.errors import FeedlineError, MissingFileError
+from feedline.storage.blobs import Blob
+from feedline.storage.locks import Lock
+from feedline.storage.paths import (
+    PathLike,
+    as_path,
+    is_bucket,
+    is_pattern,
+    join,
+    parent,
+    resolve,
+    split_pattern,
+)
+from feedline.storage.store import NameFilter, store_of
 
-PathLike = str | os.PathLike[str]
-
-_WILDCARD = re.compile(r"[*?\[]")
-
-
-def as_path(path: PathLike) -> str:
-    text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
-    if not isinstance(text, str) or not text or "\0" in text:
-        raise FeedlineError(f"{path!r} is not a path.")
-    if re.match(r"\w+:/+[^/]*:.*@", text):  # the message must not repeat it
-        raise FeedlineError(
-            "A path holds credentials (KEY:SECRET@). Take them out, and set AWS_PROFILE, or "
-            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
-        )
-    if not is_remote(text) and (scheme := re.match(r"[a-zA-Z][\w+]*://|s3:/", text)):
-        raise FeedlineError(f'A path is local or begins with "s3://", not with "{scheme[0]}".')
-    return os.path.expanduser(text)
+__all__ = ["PathLike", "as_path", "is_bucket", "is_pattern", "join", "parent", "resolve"]
 
 
-def is_remote(path: str) -> bool:
+def is_remote(path: str) -> bool:  # SHIM
     return path.startswith("s3://")
 
 
-def is_bucket(path: str) -> bool:
-    return is_remote(path) and path.rstrip("/").count("/") < 3
-
-
-def is_pattern(path: str) -> bool:
-    return bool(_WILDCARD.search(path))
-
-
-def join(folder: str, *names: str) -> str:
-    return os.path.join(folder, *names)
-
-
-def parent(path: str) -> str:
-    return os.path.dirname(path.rstrip("/")) or "."
-
-
 def absolute(path: str) -> str:
-    return path if is_remote(path) else os.path.abspath(path)
+    return store_of(path).absolute(path)
+
+
+def real_path(path: str) -> str:
+    """The one spelling of a path, with links followed: for telling whether two are the same."""
+    return store_of(path).real_path(path)
+
+
+def has_high_latency(path: str) -> bool:
+    """Whether each request waits for a server, so that it pays to make many at once."""
+    return store_of(path).high_latency
+
+
+def allows_side_files(path: str) -> bool:
+    """Whether a reader may leave an index beside this file unasked. It never writes to a bucket."""
+    return store_of(path).is_file_system
+
+
+def require_file_system(path: str, message: str) -> None:
+    """Raise `message` unless `os` functions and other programs can use the path."""
+    if not store_of(path).is_file_system:
+        raise FeedlineError(message)
 
 
 def open_blob(path: str) -> Blob:
-    if is_remote(path):
-        from feedline.storage import s3
-
-        return s3.open_blob(path)
-    return LocalBlob.open(os.path.abspath(path))
+    """The file as it is now. Raises `MissingFileError` if there is none."""
+    return store_of(path).open_blob(path)
 
 
 def open_start(path: str, length: int) -> tuple[Blob, bytes]:
     """A blob and its first `length` bytes at most. On S3 that is one request."""
-    if is_remote(path):
-        from feedline.storage import s3
-
-        return s3.open_start(path, length)
-    blob = open_blob(path)
-    return blob, blob.read(0, min(length, blob.size))
+    return store_of(path).open_start(path, length)
 
 
 def find_start(path: str, length: int) -> tuple[Blob, bytes] | None:
     """As `open_start`, but None where there is no such file."""
-    if not is_remote(path):
-        return open_start(path, length) if os.path.isfile(path) else None
-    from feedline.storage import s3, s3_client
-
-    try:
-        return s3.open_start(path, length)
-    except s3_client.Refusal as refusal:
-        if s3.is_absent(path, refusal):
-            return None
-        raise
-
-
-def exists(path: str) -> bool:
-    """Whether there is a file at `path`; a folder does not count."""
-    return find_start(path, 1) is not None if is_remote(path) else os.path.isfile(path)
-
-
-def is_folder(path: str) -> bool:
-    if is_remote(path):
-        from feedline.storage import s3, s3_client
-
-        try:
-            return next(s3.list_prefix(path.rstrip("/") + "/", page_keys=10), None) is not None
-        except s3_client.Refusal as refusal:
-            if refusal.status == 403:  # reading the path as a file then works, or says why not
-                return False
-            raise
-    return os.path.isdir(path)
-
-
-def list_blobs(folder: str) -> list[Blob]:
-    """All files in and below a folder, in code-point order of their paths."""
-    if is_remote(folder):
-        from feedline.storage import s3
-
-        blobs = list(s3.list_prefix(folder.rstrip("/") + "/"))
-    else:
-        walk = os.walk(folder, onerror=_raise_unless_missing, followlinks=True)
-        blobs = [open_blob(join(root, name)) for root, _, names in walk for name in names]
-    return sorted(blobs, key=lambda blob: blob.path)
-
-
-def _raise_unless_missing(error: OSError) -> None:
-    if not isinstance(error, FileNotFoundError):
-        raise FeedlineError(f"{error.filename}: {error.strerror}.")
-
-
-def glob_blobs(pattern: str) -> list[Blob]:
-    """The files that match, in code-point order. `*` stays inside a folder, and `**` does not."""
-    if not is_remote(pattern):
-        paths = set(local_glob.glob(pattern, recursive=True))
-        return [open_blob(path) for path in sorted(paths) if not os.path.isdir(path)]
-    from feedline.storage import s3
-
-    start = _WILDCARD.split(pattern)[0]
-    rest = pattern[len(start) :]
-    # MinIO refuses a prefix whose last part is "." or "..".
-    listing = s3.list_prefix(start.rstrip("."), recursive="/" in rest or "**" in rest)
-    blobs = [blob for blob in listing if _matches(blob.path.split("/"), pattern.split("/"))]
-    return sorted(blobs, key=lambda blob: blob.path)
-
-
-def glob(pattern: str) -> list[str]:
-    return [blob.path for blob in glob_blobs(pattern)]
-
-
-def _matches(names: list[str], patterns: list[str]) -> bool:
-    if not names or not patterns:
-        return not names and not patterns
-    hidden = names[0].startswith(".") and not patterns[0].startswith(".")
-    if patterns[0] == "**":
-        inside = not hidden and (_matches(names[1:], patterns) or _matches(names[1:], patterns[1:]))
-        return inside or _matches(names, patterns[1:])
-    return (
-        not hidden
-        and fnmatch.fnmatchcase(names[0], patterns[0])
-        and _matches(names[1:], patterns[1:])
-    )
+    return store_of(path).find_start(path, length)
 
 
 def read_bytes(path: str, limit: int = 1 << 30) -> bytes:
-    return read_rest(*open_start(path, 1 << 20), limit=limit)
+    blob, start = open_start(path, 1 << 20)
+    return read_rest(blob, start, limit)
 
 
 def read_rest(blob: Blob, start: bytes, limit: int) -> bytes:
@@ -167,31 +80,86 @@ def read_rest(blob: Blob, start: bytes, limit: int) -> bytes:
     return start + blob.read(len(start), blob.size - len(start))
 
 
+def exists(path: str) -> bool:
+    """Whether there is a file at `path`. A folder does not count."""
+    return store_of(path).exists(path)
+
+
+def is_folder(path: str) -> bool:
+    return store_of(path).is_folder(path)
+
+
+def list_blobs(folder: str, keep: NameFilter = lambda name: True) -> list[Blob]:
+    """All files in and below a folder, in code-point order of their paths.
+
+    `keep` is asked about each file and each folder, by its path relative to `folder`; that of a
+    folder ends with "/". What it refuses is not opened, and so cannot cause an error.
+    """
+    return sorted(store_of(folder).list_blobs(folder, keep), key=lambda blob: blob.path)
+
+
+def glob_blobs(pattern: str, base: str | None = None) -> list[Blob]:
+    """The files that match, in code-point order. `*` stays inside a folder, and `**` does not.
+
+    A relative pattern starts at the folder `base`, whose name is taken literally.
+    """
+    folder, patterns = split_pattern(pattern, base)
+    return sorted(store_of(folder).glob_blobs(folder, patterns), key=lambda blob: blob.path)
+
+
+def glob(pattern: str, base: str | None = None) -> list[str]:
+    return [blob.path for blob in glob_blobs(pattern, base)]
+
+
+def expand(pattern: str, base: str | None = None) -> list[str]:
+    """The file of that very name, or else the files that match it as a glob.
+
+    A name without wildcards is returned even if there is no such file: opening it says why not.
+    A glob that matches nothing raises `MissingFileError`.
+    """
+    path = resolve(pattern, base)
+    if not is_pattern(pattern) or exists(path):
+        return [path]
+    if paths := glob(pattern, base):
+        return paths
+    raise MissingFileError(f"{path} matches no file.")
+
+
 def write_bytes(path: str, content: bytes) -> None:
     """Replace the file in one step, making its folder if need be."""
-    if is_remote(path):
-        from feedline.storage import s3
+    store_of(path).write_bytes(path, content)
 
-        s3.put(path, content)
-    else:
-        with local.replacing(path) as descriptor:
-            local.write_at(descriptor, 0, content)
+
+def staged(path: str) -> AbstractContextManager[str]:
+    """A local path for another library to write. It replaces `path` if the block succeeds."""
+    return store_of(path).staged(path)
+
+
+def needs_parts(path: str, size: int) -> bool:
+    """Whether a file of this size reaches `path` by a multipart upload, which ranks can share."""
+    return store_of(path).needs_parts(size)
+
+
+def check_writable(folder: str) -> None:
+    """Raise now if files cannot be written in `folder`, which need not exist. Leaves nothing."""
+    store_of(folder).check_writable(folder)
+
+
+def try_lock(path: str) -> Lock | None:
+    """Lock the file at `path` until it is released or this process ends. None if it is held.
+
+    S3 has no such locks, so there the lock is always given and holds nothing.
+    """
+    return store_of(path).try_lock(path)
 
 
 def copy_file(source: str, target: str) -> None:
     """Replace `target` in one step. Either side may be on S3."""
-    blob = open_blob(source)
-    if is_remote(target):
-        from feedline.storage import s3
-
-        s3.upload(blob, target)
-    else:
-        with local.replacing(target) as descriptor:
-            local.download(blob, descriptor)
+    store_of(target).write_blob(target, open_blob(source))
 
 
 def copy_folder(source: str, target: str) -> None:
-    """Copy file by file; what else is in `target` stays."""
+    """Copy file by file. What else is in `target` stays."""
     root = absolute(source).rstrip("/") + "/"
     for blob in list_blobs(source):
         name = blob.path.removeprefix(root)
@@ -202,22 +170,9 @@ def copy_folder(source: str, target: str) -> None:
 
 def remove(path: str) -> None:
     """Remove a file, if it is there."""
-    if is_remote(path):
-        from feedline.storage import s3
-
-        s3.remove(path)
-    else:
-        try:
-            os.unlink(path)
-        except FileNotFoundError:
-            pass
-        except OSError as error:
-            raise file_error(path, error) from None
+    store_of(path).remove(path)
 
 
 def remove_folder(folder: str) -> None:
-    if is_remote(folder):
-        for blob in list_blobs(folder):
-            remove(blob.path)
-    elif os.path.isdir(folder):
-        shutil.rmtree(folder)
+    """Remove a folder and all in it, if it is there."""
+    store_of(folder).remove_folder(folder)

@@ -2,12 +2,16 @@
 
 import io
 import os
-import stat
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Self
 
-from feedline.errors import FeedlineError
+from feedline.errors import FeedlineError, MissingFileError
+
+if TYPE_CHECKING:
+    from feedline.storage.cache import Cache
+    from feedline.storage.mapping import MappedFile
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,8 @@ class Blob(ABC):
     size: int
     version: str
 
+    high_latency: ClassVar[bool]  # each read waits for a server: read ahead, and many at once
+
     def read(self, offset: int, length: int) -> bytes:
         """Exactly `length` bytes."""
         self._check_range(offset, length)
@@ -27,9 +33,39 @@ class Blob(ABC):
         """Fill `target`, a view of bytes. For a local file that saves a copy."""
         target[:] = self.read(offset, len(target))
 
+    def read_each(self, offsets: Iterable[int], targets: Iterable[Any]) -> None:
+        """Fill each target, a contiguous buffer, from its offset. A local file is opened once."""
+        for offset, target in zip(offsets, targets, strict=True):
+            self.read_into(offset, memoryview(target).cast("B"))
+
     def stream(self, buffer_bytes: int = 1 << 20) -> io.BufferedReader:
         """A seekable file object, for libraries that want one."""
         return io.BufferedReader(_BlobFile(self), buffer_bytes)
+
+    def tolerating_touch(self) -> Self:
+        """The same blob for a reader that runs for days, which a mere `touch` must not stop."""
+        return self
+
+    def map(self) -> "MappedFile | None":
+        """The bytes in memory without a copy, or None where the store cannot map files."""
+        return None
+
+    @abstractmethod
+    def open_local(self, cache: "Cache") -> BinaryIO:
+        """An open file with these bytes: the file itself, or its copy in the cache."""
+
+    @abstractmethod
+    def map_local(self, cache: "Cache") -> "MappedFile":
+        """What `open_local` opens, mapped into memory."""
+
+    @abstractmethod
+    def stamp(self) -> bytes:
+        """16 bytes that change whenever the content does. Line indexes store them."""
+
+    @property
+    @abstractmethod
+    def portable_version(self) -> str:
+        """The version if all machines see the same, as with an ETag, and else empty."""
 
     @abstractmethod
     def _read(self, offset: int, length: int) -> bytes: ...
@@ -42,65 +78,9 @@ class Blob(ABC):
             )
 
 
-@dataclass(frozen=True)
-class LocalBlob(Blob):
-    changed_ns: int  # the inode's change time, which unlike `version` no tool can set back
-
-    @classmethod
-    def open(cls, path: str) -> "LocalBlob":
-        try:
-            status = os.stat(path)
-        except OSError as error:
-            raise file_error(path, error) from None
-        if not stat.S_ISREG(status.st_mode):
-            kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
-            raise FeedlineError(f"{path} is {kind}, where a file is needed.")
-        return cls(path, status.st_size, _version(status), status.st_ctime_ns)
-
-    def descriptor(self) -> int:
-        """An open descriptor of this very version. The caller closes it."""
-        try:
-            descriptor = os.open(self.path, os.O_RDONLY)
-        except OSError as error:
-            raise file_error(self.path, error) from None
-        if _version(os.fstat(descriptor)) != self.version:
-            os.close(descriptor)
-            raise changed_error(self.path)
-        return descriptor
-
-    def read_into(self, offset: int, target: memoryview) -> None:
-        self._check_range(offset, len(target))
-        descriptor = self.descriptor()
-        try:
-            while len(target):
-                count = os.preadv(descriptor, [target], offset)
-                if not count:
-                    raise changed_error(self.path)
-                target, offset = target[count:], offset + count
-        except OSError as error:
-            raise file_error(self.path, error) from None
-        finally:
-            os.close(descriptor)
-
-    def _read(self, offset: int, length: int) -> bytes:
-        descriptor = self.descriptor()
-        try:
-            content = os.pread(descriptor, length, offset)
-        except OSError as error:
-            raise file_error(self.path, error) from None
-        finally:
-            os.close(descriptor)
-        if not content:
-            raise changed_error(self.path)
-        return content + self.read(offset + len(content), length - len(content))
-
-
-def _version(status: os.stat_result) -> str:
-    return f"{status.st_size}-{status.st_mtime_ns}"
-
-
 def file_error(path: str, error: OSError) -> FeedlineError:
-    return FeedlineError(f"{path}: {error.strerror or error}.")
+    kind = MissingFileError if isinstance(error, FileNotFoundError) else FeedlineError
+    return kind(f"{path}: {error.strerror or error}.")
 
 
 def changed_error(path: str, evidence: str = "") -> FeedlineError:
@@ -131,3 +111,11 @@ class _BlobFile(io.RawIOBase):
             self._blob.read_into(self._position, target)
         self._position += len(target)
         return len(target)
+
+
+def __getattr__(name: str) -> Any:  # SHIM
+    if name != "LocalBlob":
+        raise AttributeError(name)
+    from feedline.storage.local_blob import LocalBlob
+
+    return LocalBlob

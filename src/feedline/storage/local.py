@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from feedline.errors import FeedlineError
-from feedline.storage.ahead import in_order
 from feedline.storage.blobs import Blob, file_error
+from feedline.threads import map_ahead
 
 _COPY_BYTES = 8 << 20
 _ALLOCATED_BYTES = 1 << 20
@@ -74,7 +74,7 @@ def download(source: Blob, descriptor: int) -> None:
         return source.read(offset, min(_COPY_BYTES, source.size - offset))
 
     end = 0
-    for content in in_order(read, range(0, source.size, _COPY_BYTES), depth=8):
+    for content in map_ahead(read, range(0, source.size, _COPY_BYTES), depth=8):
         end = write_at(descriptor, end, content)
 
 

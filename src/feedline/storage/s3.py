@@ -3,17 +3,22 @@
 import base64
 import contextlib
 import hashlib
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
+
+import xxhash
 
 from feedline.errors import FeedlineError
-from feedline.storage.ahead import in_order
 from feedline.storage.blobs import Blob, changed_error
+from feedline.storage.cache import Cache
 from feedline.storage.connections import BadReply
+from feedline.storage.mapping import MappedFile
 from feedline.storage.s3_bucket import Bucket
-from feedline.storage.s3_client import Refusal, request, split
+from feedline.storage.s3_client import MissingObject, Refusal, request, split
+from feedline.threads import map_all
 
 MAX_PARTS = 10_000
 MIN_PART_BYTES = 16 << 20
@@ -23,6 +28,24 @@ _WRONG_RANGE = "the server did not send the Range that was asked for"
 
 @dataclass(frozen=True)
 class S3Blob(Blob):
+    """Its `version` is the object's ETag."""
+
+    high_latency = True
+
+    def open_local(self, cache: Cache) -> BinaryIO:
+        return cache.fetch(self)
+
+    def map_local(self, cache: Cache) -> MappedFile:
+        # An entry of the cache is never written again, so its size is all that there is to check.
+        return MappedFile(self.path, cache.fetch(self), self.size)
+
+    def stamp(self) -> bytes:
+        return xxhash.xxh3_128_digest(os.fsencode(f"{self.path} {self.size} {self.version}"))
+
+    @property
+    def portable_version(self) -> str:
+        return self.version
+
     def _read(self, offset: int, length: int) -> bytes:
         wanted = f"{offset}-{offset + length - 1}"
 
@@ -70,7 +93,7 @@ def open_start(path: str, length: int) -> tuple[Blob, bytes]:
         return S3Blob(path, size, reply.headers["etag"]), _body(reply.read(), min(size, length))
 
     if not split(path)[1].strip("/"):
-        raise Refusal(f"{path} is a bucket, where a file is needed.", 404)
+        raise MissingObject(f"{path} is a bucket, where a file is needed.", 404)
     try:
         return request(path, get)
     except Refusal as refusal:
@@ -219,8 +242,8 @@ def upload(source: Blob, path: str) -> None:
         return
     multipart = Upload.begin(path, source.size)
     try:
-        etags = in_order(lambda part: multipart.send(part, source), multipart.parts, depth=4)
-        multipart.finish(list(etags))
+        etags = map_all(lambda part: multipart.send(part, source), multipart.parts, 4, writes=True)
+        multipart.finish(etags)
     except BaseException:
         multipart.abort()
         raise

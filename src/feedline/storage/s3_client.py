@@ -12,9 +12,10 @@ import botocore.exceptions as boto_errors
 import botocore.parsers
 import urllib3
 
-from feedline.errors import FeedlineError, printable, seconds_setting
+from feedline.errors import FeedlineError, MissingFileError, printable, seconds_setting
 from feedline.storage.connections import BadReply
 from feedline.storage.s3_bucket import Bucket
+from feedline.threads import pause
 
 T = TypeVar("T")
 
@@ -59,6 +60,10 @@ class Refusal(FeedlineError):
         super().__init__(message)
         self.status = status
         self.code = code
+
+
+class MissingObject(Refusal, MissingFileError):
+    """S3 says that there is no such object."""
 
 
 class _Buckets:
@@ -151,7 +156,8 @@ class _Tries:
                 "access denied to an unsigned request; set AWS_PROFILE or AWS_ACCESS_KEY_ID, "
                 "and not AWS_NO_SIGN_REQUEST"
             )
-        raise Refusal(f"{self._path}: {cause} ({answer}).", status, code) from None
+        kind = MissingObject if status == 404 and code != "NoSuchBucket" else Refusal
+        raise kind(f"{self._path}: {cause} ({answer}).", status, code) from None
 
     def _may_relent(self, status: int, code: str, bucket: Bucket | None) -> bool:
         self._refusals += 1
@@ -191,5 +197,5 @@ class _Tries:
         if now - self._failing_since > 3 and now - _buckets.warned_at > 30:
             _buckets.warned_at = now
             _log.warning("%s: %s. Trying again for up to %g s.", self._path, cause, patience)
-        time.sleep(self._pause * _jitter.uniform(0.5, 1))
+        pause(self._pause * _jitter.uniform(0.5, 1))
         self._pause = min(self._pause * 2, 4)

@@ -5,11 +5,11 @@ from concurrent.futures import CancelledError
 
 import pytest
 
-from feedline.storage.ahead import Pool
+from feedline.threads import ThreadPool
 
 
 def test_closing_lets_a_running_call_end_and_cancels_all_others():
-    pool, begun, go = Pool(1), threading.Event(), threading.Event()
+    pool, begun, go = ThreadPool(1), threading.Event(), threading.Event()
     running = pool.submit(lambda: begun.set() or go.wait())
     waiting = pool.submit(int)
     begun.wait()

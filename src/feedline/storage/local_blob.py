@@ -1,0 +1,196 @@
+"""A local file as a blob. Each read opens it and checks that it has not changed."""
+
+import dataclasses
+import os
+import stat
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, BinaryIO, Self
+
+import xxhash
+
+from feedline.errors import FeedlineError, warn
+from feedline.storage.blobs import Blob, changed_error, file_error
+from feedline.storage.mapping import CannotMapError, MappedFile
+
+if TYPE_CHECKING:
+    from feedline.storage.cache import Cache
+
+_STAMP_HASHED_BYTES = 16 << 20
+_CLOCK_TICK_SECONDS = 1.1  # of the coarsest file systems in use on clusters
+_PROBES = 16
+_PROBE_BYTES = 4 << 10
+_PROBED_WHOLE_BYTES = 1 << 20
+
+
+@dataclass
+class _Probe:
+    """A digest of a file's content, by which a `touch` is told from an overwrite."""
+
+    digest: bytes
+    matched_at: tuple[int, int]  # the modification and change times when the file last had it
+
+
+@dataclass(frozen=True)
+class LocalBlob(Blob):
+    """Its `version` is the file's size and modification time."""
+
+    changed_ns: int  # the inode's change time, which unlike `version` no tool can set back
+    probe: _Probe | None = field(default=None, compare=False, repr=False)
+
+    high_latency = False
+
+    @classmethod
+    def open(cls, path: str) -> "LocalBlob":
+        try:
+            status = os.stat(path)
+        except OSError as error:
+            raise file_error(path, error) from None
+        if not stat.S_ISREG(status.st_mode):
+            kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
+            raise FeedlineError(f"{path} is {kind}, where a file is needed.")
+        status = _fresh_status(path) or status
+        return cls(path, status.st_size, _version(status), status.st_ctime_ns)
+
+    def descriptor(self) -> int:
+        """An open descriptor of this very version. The caller closes it."""
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY)
+        except OSError as error:
+            raise file_error(self.path, error) from None
+        try:
+            self._verify(descriptor)
+        except BaseException:
+            os.close(descriptor)
+            raise
+        return descriptor
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        self.read_each([offset], [target])
+
+    def read_each(self, offsets: Iterable[int], targets: Iterable[Any]) -> None:
+        descriptor = self.descriptor()
+        try:
+            for offset, target in zip(offsets, targets, strict=True):
+                count = os.preadv(descriptor, [target], offset) if offset >= 0 else 0
+                if count != target.nbytes:
+                    self._read_remainder(descriptor, offset, memoryview(target).cast("B"), count)
+        except OSError as error:
+            raise file_error(self.path, error) from None
+        finally:
+            os.close(descriptor)
+
+    def tolerating_touch(self) -> Self:
+        """Remembers a digest of the content: of all of a small file, of 16 places in a large one.
+
+        When the file's times change, the digest decides whether the content did.
+        """
+        if self.probe:
+            return self
+        with open(self.descriptor(), "rb") as file:
+            probe = _Probe(self._probe_digest(file.fileno()), _times(os.fstat(file.fileno())))
+        return dataclasses.replace(self, probe=probe)
+
+    def map(self) -> MappedFile | None:
+        try:
+            return self._map()
+        except CannotMapError:
+            return None
+
+    def open_local(self, cache: "Cache") -> BinaryIO:
+        return open(self.descriptor(), "rb")
+
+    def map_local(self, cache: "Cache") -> MappedFile:
+        return self._map()
+
+    def stamp(self) -> bytes:
+        """A small file's content; a large one's times, once no later change could share them."""
+        if self.size <= _STAMP_HASHED_BYTES:
+            return xxhash.xxh3_128_digest(self.read(0, self.size))
+        age_seconds = time.time() - self.changed_ns / 1e9
+        if abs(age_seconds) < _CLOCK_TICK_SECONDS:
+            time.sleep(_CLOCK_TICK_SECONDS - age_seconds)
+        return xxhash.xxh3_128_digest(f"{self.version} {self.changed_ns}".encode())
+
+    @property
+    def portable_version(self) -> str:
+        return ""  # each machine may have its own copy of the file, with other times
+
+    def _map(self) -> MappedFile:
+        return MappedFile(self.path, open(self.descriptor(), "rb"), self.size, self._verify)
+
+    def _read(self, offset: int, length: int) -> bytes:
+        descriptor = self.descriptor()
+        try:
+            content = os.pread(descriptor, length, offset)
+        except OSError as error:
+            raise file_error(self.path, error) from None
+        finally:
+            os.close(descriptor)
+        if not content:
+            raise changed_error(self.path)
+        return content + self.read(offset + len(content), length - len(content))
+
+    def _read_remainder(self, descriptor: int, offset: int, target: memoryview, done: int) -> None:
+        """Go on after a short read. One call gives 2 GiB at most, and less on some systems."""
+        self._check_range(offset, len(target))
+        while done < len(target):
+            count = os.preadv(descriptor, [target[done:]], offset + done)
+            if not count:
+                raise changed_error(self.path)
+            done += count
+
+    def _verify(self, descriptor: int) -> None:
+        """Raise unless the open file is this version."""
+        status = os.fstat(descriptor)
+        if self.probe is None:
+            if _version(status) != self.version:
+                raise changed_error(self.path)
+            return
+        if status.st_size != self.size:
+            raise changed_error(self.path)
+        if _times(status) == self.probe.matched_at:
+            return
+        if self._probe_digest(descriptor) != self.probe.digest:
+            raise changed_error(self.path)
+        was_modified = status.st_mtime_ns != self.probe.matched_at[0]
+        self.probe.matched_at = _times(status)
+        if was_modified and self.size > _PROBED_WHOLE_BYTES:
+            warn(
+                f"{self.path} got a new modification time while it was in use. Its size and "
+                f"{_PROBES} places in it are as before, so reading goes on. If its content was "
+                "edited, start again."
+            )
+
+    def _probe_digest(self, descriptor: int) -> bytes:
+        if self.size <= _PROBED_WHOLE_BYTES:
+            return xxhash.xxh3_128_digest(os.pread(descriptor, self.size, 0))
+        last = self.size - _PROBE_BYTES
+        offsets = [last * number // (_PROBES - 1) for number in range(_PROBES)]
+        return xxhash.xxh3_128_digest(
+            b"".join(os.pread(descriptor, _PROBE_BYTES, offset) for offset in offsets)
+        )
+
+
+def _fresh_status(path: str) -> os.stat_result | None:
+    """NFS answers `stat` from a cache, but asks the server when a file is opened.
+
+    None if the file cannot be opened. That is an error only if it is ever read.
+    """
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError:
+        return None
+    try:
+        return os.fstat(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _version(status: os.stat_result) -> str:
+    return f"{status.st_size}-{status.st_mtime_ns}"
+
+
+def _times(status: os.stat_result) -> tuple[int, int]:
+    return status.st_mtime_ns, status.st_ctime_ns

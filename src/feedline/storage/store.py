@@ -1,0 +1,64 @@
+"""What feedline needs from a place that keeps files, and which such place a path belongs to."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from feedline.storage.blobs import Blob
+from feedline.storage.locks import Lock
+from feedline.storage.paths import S3_SCHEME
+
+# Gets a path relative to the folder that is listed. That of a folder ends with "/".
+NameFilter = Callable[[str], bool]
+
+
+class Store(Protocol):
+    """The functions of `feedline.storage` have the same names, and say more about each."""
+
+    high_latency: bool
+    is_file_system: bool  # other programs can open its paths, and a rename publishes a file
+
+    def absolute(self, path: str) -> str: ...
+
+    def real_path(self, path: str) -> str: ...
+
+    def open_blob(self, path: str) -> Blob: ...
+
+    def open_start(self, path: str, length: int) -> tuple[Blob, bytes]: ...
+
+    def find_start(self, path: str, length: int) -> tuple[Blob, bytes] | None: ...
+
+    def exists(self, path: str) -> bool: ...
+
+    def is_folder(self, path: str) -> bool: ...
+
+    def list_blobs(self, folder: str, keep: NameFilter) -> list[Blob]: ...
+
+    def glob_blobs(self, folder: str, patterns: Sequence[str]) -> list[Blob]: ...
+
+    def write_bytes(self, path: str, content: bytes) -> None: ...
+
+    def write_blob(self, path: str, source: Blob) -> None: ...
+
+    def staged(self, path: str) -> AbstractContextManager[str]: ...
+
+    def needs_parts(self, size: int) -> bool: ...
+
+    def check_writable(self, folder: str) -> None: ...
+
+    def try_lock(self, path: str) -> Lock | None: ...
+
+    def remove(self, path: str) -> None: ...
+
+    def remove_folder(self, folder: str) -> None: ...
+
+
+def store_of(path: str) -> Store:
+    """The stores are imported here, because boto3 is slow to import and often not needed."""
+    if path.startswith(S3_SCHEME):
+        from feedline.storage.s3_store import S3Store
+
+        return S3Store()
+    from feedline.storage.local_store import LocalStore
+
+    return LocalStore()
