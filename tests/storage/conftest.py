@@ -24,4 +24,5 @@ def clock(monkeypatch):
     monkeypatch.delenv("FEEDLINE_S3_PATIENCE")
     monkeypatch.setattr(s3_client, "time", Clock())
     monkeypatch.setattr(s3_client._buckets, "warned_at", -float("inf"))
+    monkeypatch.setattr(s3_client, "pause", s3_client.time.sleep)
     return s3_client.time
