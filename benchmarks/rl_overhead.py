@@ -26,7 +26,7 @@ from trl import GRPOTrainer
 
 from feedline import Mixer, MixerGRPOTrainer
 from feedline.rl import scoring
-from feedline.rl.keeper import RunKeeper
+from feedline.rl.callback import RunCallback
 
 ACCOUNTS = {
     "mixer": [(Mixer, "__next__ feedback")],
@@ -34,7 +34,7 @@ ACCOUNTS = {
         (MixerGRPOTrainer, "get_batch_samples _calculate_rewards log"),
         (scoring.Scorer, "__call__"),
     ],
-    "metrics": [(RunKeeper, "on_step_begin on_step_end on_log")],
+    "metrics": [(RunCallback, "on_step_begin on_step_end on_log")],
     "rewards": [(scoring, "_built_in")],
     "TRL": [(GRPOTrainer, "_calculate_rewards log")],
 }

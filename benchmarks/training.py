@@ -118,25 +118,28 @@ def compare_pipeline(recipe):
     table(["t5-small, 8 microbatches of 2 x 128", "Step, s", "Speed", "Data wait"], rows)
 
 
-def rank_peak(job, seat):
+def rank_peak(plan, launch):
     """A whole run, its checkpoint included, and then this process's peak resident MB."""
-    from feedline.training.launcher import _be_rank
+    from feedline.reporting import Reporter
+    from feedline.training.launcher import train_as_rank
 
-    _be_rank(job, seat)
+    train_as_rank(plan, Reporter(), launch)
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
 
 
 def peaks(recipe, pipeline, **sizes):
+    from feedline.ranks.processes import run_ranks
     from feedline.runs.files import open_recipe
-    from feedline.training.job import plan_job
-    from feedline.training.processes import run_ranks
+    from feedline.training.launcher import SLOW_IMPORTS
+    from feedline.training.planning import plan_training
 
     layers = {"layers": 12}
     opened = open_recipe(
         recipe, ["train.steps=2", "parallel.microbatches=8", f"parallel.pipeline={pipeline}"]
     )
     opened.tables["model"] = {"encoder": layers, "decoder": layers} | sizes
-    found = run_ranks(pipeline, functools.partial(rank_peak, plan_job(opened, None)))
+    work = functools.partial(rank_peak, plan_training(opened, None))
+    found = run_ranks(pipeline, work, SLOW_IMPORTS)
     shutil.rmtree(recipe.parent / "run")
     return found
 

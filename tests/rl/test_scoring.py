@@ -7,9 +7,10 @@ import pytest
 from support.gym_server import exact_judge, gym_server
 
 from feedline import FeedlineError
+from feedline.cli.progress import TerminalReporter
 from feedline.recipe.rl import RlTable
 from feedline.rl import gym
-from feedline.rl.prompts import Example
+from feedline.rl.prompts import Record
 from feedline.rl.scoring import Scorer
 from feedline.runs.files import open_recipe
 
@@ -27,9 +28,10 @@ def score(sources, items):
     sources = {name: {"path": "rows.jsonl", **keys} for name, keys in sources.items()}
     recipe = open_recipe({"rl": {"model": "m", "steps": 1, "output_dir": "o", "sources": sources}})
     names, rows, completions = map(list, zip(*items, strict=True))
-    examples = [Example("rows.jsonl", line, pickle.dumps(row)) for line, row in enumerate(rows, 1)]
+    records = [Record("rows.jsonl", line, pickle.dumps(row)) for line, row in enumerate(rows, 1)]
     with ExitStack() as resources:
-        return Scorer(recipe, recipe.table("rl", RlTable), resources)(completions, names, examples)
+        scorer = Scorer(recipe, recipe.table("rl", RlTable), resources, TerminalReporter())
+        return scorer(completions, names, records)
 
 
 def ask(url, completions, **keys):

@@ -9,9 +9,10 @@ from support.t5 import SEED, SHAPES, padded_batch
 
 from feedline.models.config import T5Config
 from feedline.models.network import initial_value
+from feedline.ranks.world import join_world
 from feedline.recipe.training import ParallelTable, TrainTable
+from feedline.reporting import Reporter
 from feedline.training.gradients import Gradients
-from feedline.training.group import join_world
 from feedline.training.layout import plan_layout
 from feedline.training.learner import Learner
 
@@ -36,10 +37,10 @@ class Seen:
     norms: list = field(default_factory=list)
 
 
-def run_cases(cases, seat):
-    world = join_world(seat)
+def run_cases(cases, launch):
     torch.set_num_threads(1)
-    return [_run_case(case, world) for case in cases]
+    with join_world(launch, Reporter(), memory_advice="") as world:
+        return [_run_case(case, world) for case in cases]
 
 
 def _run_case(case, world):
@@ -48,18 +49,18 @@ def _run_case(case, world):
     learner.network.fill(functools.partial(initial_value, case.config, SEED))
     named, seen = dict(learner.network.named_parameters()), Seen()
     rows = SHAPES.batch_size // layout.replicas
-    start = layout.place(world.rank)[1] * rows
+    start = layout.replica_of(world.rank) * rows
     with mock.patch.object(Gradients, "sum_copies", _sum_except(named.get(case.unsummed))):
         for step in range(case.train.steps):
             batch = {key: value[start : start + rows] for key, value in padded_batch(step).items()}
             if step % 7 == 1:
                 learner.pipeline.evaluate(batch)  # which must leave no trace
-            outcome = learner.compute_gradients(batch, step)
+            result = learner.compute_gradients(batch, step)
             if step == 0:
                 seen.gradients = {name: p.grad.cpu().numpy().copy() for name, p in named.items()}
-            learner.update(outcome, step)
-            seen.losses.append(outcome.loss)
-            seen.norms.append(outcome.grad_norm)
+            learner.update(result, step)
+            seen.losses.append(result.loss)
+            seen.norms.append(result.grad_norm)
     seen.weights = {name: p.detach().cpu().numpy() for name, p in named.items()}
     return seen
 

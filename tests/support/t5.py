@@ -9,9 +9,9 @@ from feedline.models.config import Side, T5Config
 from feedline.models.dropout import Dropout
 from feedline.models.network import Network, initial_value
 from feedline.order.hashing import derive_key, subkeys
-from feedline.training.layout import Shapes
+from feedline.training.layout import BatchShape
 
-SHAPES = Shapes(batch_size=12, seq_length=11, target_length=7)
+SHAPES = BatchShape(batch_size=12, seq_length=11, target_length=7)
 SEED = 5
 
 

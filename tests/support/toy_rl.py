@@ -1,6 +1,8 @@
 """A tiny random Llama, and tasks whose answer is one digit."""
 
 import json
+import signal
+import sys
 from pathlib import Path
 
 SYMBOLS = "0123456789cn+="
@@ -63,8 +65,12 @@ def read_metrics(run):
 
 
 def run_tables(tables):
-    """`feedline rl` on a recipe given as a mapping."""
+    """`feedline rl` on a recipe given as a mapping. Gives the last checkpoint's folder."""
+    from feedline.cli.progress import TerminalReporter
     from feedline.rl.run import run_recipe
     from feedline.runs.files import open_recipe
 
-    return run_recipe(open_recipe(tables))
+    ending = run_recipe(open_recipe(tables), TerminalReporter())
+    if ending.interrupted:
+        sys.exit(128 + signal.SIGTERM)
+    return ending.checkpoint

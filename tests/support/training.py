@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 import feedline
 from feedline import storage
 from feedline.cli import _app
+from feedline.cli.progress import TerminalReporter
 from feedline.runs.files import open_recipe
 from feedline.training import launcher
 
@@ -81,7 +82,7 @@ def write_project(folder):
 
 
 def train(recipe, *settings):
-    return launcher.train(open_recipe(recipe, settings))
+    return launcher.train(open_recipe(recipe, settings), TerminalReporter())
 
 
 def drawn(run, step):

@@ -9,11 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support.training import drawn, metrics, train, write_counting
-from typer.testing import CliRunner
 
 import feedline
 from feedline import FeedlineError
-from feedline.cli import _app
 
 STORED = Path(__file__).parents[1] / "stored" / "training"
 FOUR = ("parallel.pipeline=4", "parallel.split_rank=2")
@@ -113,28 +111,12 @@ def test_resuming_another_model_or_other_data_is_refused(recipe, run, setting, m
     assert saved_steps(run) == [1]
 
 
-@pytest.mark.parametrize("name", ["metrics.jsonl", "checkpoints/step-00001000/model.pth"])
-def test_another_programs_output_is_refused_and_kept(recipe, run, name):
-    (run / name).parent.mkdir(parents=True)
-    (run / name).write_text('{"step": 1}\n')
-    with pytest.raises(FeedlineError, match="Choose another output_dir"):
-        train(recipe)
-    assert (run / name).read_text() == '{"step": 1}\n'
-
-
 def test_a_checkpoint_copied_into_a_new_folder_starts_a_branch(recipe, run):
     train(recipe, "train.save_every=4")
     step = "checkpoints/step-00000004"
     shutil.copytree(run / step, (branch := run.parent / "branch") / step)
     train(recipe, "train.output_dir=branch")
     assert metrics(branch) == metrics(run)[4:]
-
-
-def test_a_copy_of_a_runs_folder_resumes_in_the_copy(recipe, run):
-    train(recipe, "train.steps=1")
-    copy = shutil.copytree(run, run.parent / "copy")
-    assert CliRunner().invoke(_app(), ["train", str(copy), "--set", "train.steps=2"]).exit_code == 0
-    assert (saved_steps(run), saved_steps(copy)) == ([1], [1, 2])
 
 
 def test_a_checkpoint_holds_no_pickle_and_a_flipped_bit_is_noticed(recipe, run):

@@ -7,7 +7,7 @@ import pytest
 from support.training import metrics, train, write_counting
 
 from feedline.runs.files import open_recipe
-from feedline.training.job import plan_job
+from feedline.training.planning import plan_training
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -17,7 +17,9 @@ def test_the_pretraining_recipe_plans_four_stages_on_any_launch(tmp_path, launch
     for name in ("web", "books"):
         write_counting(tmp_path / "data" / name, 1)
     recipe = shutil.copy(EXAMPLES / "pretrain_t5.toml", tmp_path)
-    layout = plan_job(open_recipe(recipe, ["data.tokenizer=google-t5/t5-small"]), launched).layout
+    layout = plan_training(
+        open_recipe(recipe, ["data.tokenizer=google-t5/t5-small"]), launched
+    ).layout
     assert (len(layout.stages), layout.replicas) == (4, replicas)
 
 

@@ -9,7 +9,7 @@ from support.t5 import tiny_config
 from feedline import FeedlineError
 from feedline.models.config import Side, T5Config
 from feedline.recipe.training import ParallelTable, TrainTable
-from feedline.training.layout import Shapes, plan_layout
+from feedline.training.layout import BatchShape, plan_layout
 from feedline.training.optimizer import learning_rate
 
 BASE = T5Config(
@@ -21,14 +21,14 @@ BASE = T5Config(
     encoder=Side(12),
     decoder=Side(12),
 )
-SHAPES = Shapes(32, 512, 114)
+SHAPES = BatchShape(32, 512, 114)
 
 
 def test_any_request_is_planned_soundly_or_refused_with_a_layout_that_works():
     chance, refused = random.Random(0), 0
     for _ in range(1500):
         config = tiny_config(layers=(chance.randint(1, 7), chance.randint(1, 7)))
-        shapes = Shapes(chance.choice([8, 24, 40]), 16, chance.randint(2, 40))
+        shapes = BatchShape(chance.choice([8, 24, 40]), 16, chance.randint(2, 40))
         launched = chance.choice([None, None, 2, 4, 8])
         table = ParallelTable(
             pipeline=chance.randint(1, 6),
@@ -69,12 +69,12 @@ def test_a_refusal_gives_the_cause_and_changes_no_more_than_it_must():
 )
 def test_the_chosen_split_follows_the_depths(layers, sizes):
     config = tiny_config(layers=layers, vocab_size=2)
-    layout = plan_layout(ParallelTable(pipeline=4), config, Shapes(8, 16, 8))
+    layout = plan_layout(ParallelTable(pipeline=4), config, BatchShape(8, 16, 8))
     assert [len(stage) for stage in layout.stages] == sizes
 
 
 def test_the_stage_with_the_head_gets_fewer_layers():
-    layout = plan_layout(ParallelTable(pipeline=4, split_rank=1), BASE, Shapes(8, 128, 128))
+    layout = plan_layout(ParallelTable(pipeline=4, split_rank=1), BASE, BatchShape(8, 128, 128))
     assert len(layout.stages[-1]) < len(layout.stages[-2])
 
 

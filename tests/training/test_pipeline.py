@@ -8,8 +8,9 @@ import torch
 from support.pipeline_cases import Case, run_cases
 from support.t5 import mean_loss, padded_batch, tiny_config, whole_network
 
+from feedline.ranks.processes import run_ranks
 from feedline.recipe.training import ParallelTable, TrainTable
-from feedline.training.processes import run_ranks
+from feedline.training.launcher import SLOW_IMPORTS
 
 POSITIONS = ("relative", "learned_absolute")
 MODELS = {
@@ -72,7 +73,7 @@ CASES = {
 @functools.cache
 def launch(size):
     cases = {key: case for key, case in CASES.items() if case.ranks == size}
-    by_rank = run_ranks(size, functools.partial(run_cases, list(cases.values())))
+    by_rank = run_ranks(size, functools.partial(run_cases, list(cases.values())), SLOW_IMPORTS)
     return dict(zip(cases, zip(*by_rank, strict=True), strict=True))
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from feedline import FeedlineError, storage
 from feedline.cli.plot import draw, group_curves, plot_run
-from feedline.training.metrics import read_metrics
+from feedline.runs.metrics import read_metrics
 
 RL_LINES = [
     {"step": 0, "kl": 0.1, "reward/math": 0.1, "reward/$x^$": 0.2, "prompts/_own": 3, "note": "a"},

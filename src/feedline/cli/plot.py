@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from feedline.cli.terminal import print_line
 from feedline.errors import FeedlineError, printable
 
 if TYPE_CHECKING:
@@ -39,13 +40,13 @@ def plot(
       feedline plot runs/t5 -o curves.png
     """
     plot_run(run, output)
-    print(f"Wrote {output}")
+    print_line(f"Wrote {output}")
 
 
 def plot_run(run: str, output: str) -> None:
     from feedline import storage
     from feedline.runs.files import METRICS_FILE
-    from feedline.training.metrics import read_metrics
+    from feedline.runs.metrics import read_metrics
 
     run = storage.as_path(run)
     path = run if run.endswith(".jsonl") else storage.join(run, METRICS_FILE)

@@ -1,14 +1,18 @@
-"""The command `rl`."""
+"""`feedline rl`."""
 
+import signal
 from typing import Annotated
 
 import typer
 
+from feedline.cli.terminal import print_line
 from feedline.errors import require_extra
 
 
 def rl(
-    recipe: Annotated[str, typer.Argument(help="A TOML recipe with an [rl] table.")],
+    recipe: Annotated[
+        str, typer.Argument(help="A TOML recipe with an [rl] table, or a run's folder.")
+    ],
     settings: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the recipe."),
@@ -24,15 +28,21 @@ def rl(
       feedline rl examples/grpo.toml --set rl.steps=200
     """
     require_extra("rl", "feedline rl")
+    from feedline.cli.progress import TerminalReporter
+    from feedline.ranks import is_rank_zero
     from feedline.recipe.rl import RlTable
-    from feedline.runs.files import open_recipe
+    from feedline.runs.files import open_recipe_to_run
 
-    opened = open_recipe(recipe, settings or ())
+    opened = open_recipe_to_run(recipe, "rl", settings or ())
     opened.table("rl", RlTable)  # a misspelt key need not wait for torch to load
     from feedline.rl.run import run_recipe
 
-    if checkpoint := run_recipe(opened):
-        print(checkpoint)
+    with TerminalReporter() as reporter:
+        ending = run_recipe(opened, reporter)
+    if ending.interrupted:
+        raise typer.Exit(128 + signal.SIGTERM)
+    if ending.checkpoint and is_rank_zero():
+        print_line(ending.checkpoint)
 
 
 def register(app: typer.Typer) -> None:

@@ -1,11 +1,11 @@
 """`feedline train` and `feedline export`."""
 
-import json
 import signal
 from typing import Annotated
 
 import typer
 
+from feedline.cli.terminal import print_line
 from feedline.errors import require_extra
 
 
@@ -28,20 +28,17 @@ def train(
       feedline train recipe.toml
       feedline train recipe.toml --set train.steps=2000 --set parallel.pipeline=2
     """
-    from feedline import storage
-    from feedline.ranks import find_launch
-    from feedline.runs.files import open_recipe, read_run
+    from feedline.cli.progress import TerminalReporter
+    from feedline.ranks import is_rank_zero
+    from feedline.runs.files import open_recipe_to_run
     from feedline.training import launcher
 
-    settings = settings or []
-    if read_run(folder := storage.absolute(storage.as_path(recipe))):
-        # A folder that was copied or moved still records where it came from.
-        settings = [f"train.output_dir={json.dumps(folder, ensure_ascii=False)}", *settings]
-    ending = launcher.train(open_recipe(recipe, settings))
-    if (launch := find_launch()) is None or launch.rank == 0:
+    with TerminalReporter() as reporter:
+        ending = launcher.train(open_recipe_to_run(recipe, "train", settings or ()), reporter)
+    if is_rank_zero():
         how = "Stopped by SIGTERM" if ending.interrupted else "Done"
         saved = f"Latest checkpoint: {ending.checkpoint}" if ending.checkpoint else "Nothing saved."
-        print(f"{how} after {ending.steps:,} steps. {saved}")
+        print_line(f"{how} after {ending.steps:,} steps. {saved}")
     if ending.interrupted:
         raise typer.Exit(128 + signal.SIGTERM)
 
@@ -65,7 +62,7 @@ def export(
     from feedline.training.export import export_model
 
     checkpoint = export_model(storage.as_path(run), storage.as_path(output))
-    print(f"Exported the model after {checkpoint.manifest.steps:,} steps to {output}")
+    print_line(f"Exported the model after {checkpoint.manifest.steps:,} steps to {output}")
 
 
 def register(app: typer.Typer) -> None:

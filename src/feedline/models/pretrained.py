@@ -1,14 +1,15 @@
 """A T5 saved by transformers: in a folder, on S3 or on the Hugging Face Hub."""
 
-import re
 from typing import TYPE_CHECKING
 
 import msgspec
 
 from feedline import storage
-from feedline.errors import FeedlineError
+from feedline.errors import FeedlineError, MissingFileError
 from feedline.models.tensor_file import TensorFile
 from feedline.models.transformers_form import read_config, transformers_name
+from feedline.storage import hub
+from feedline.storage.locating import locate
 from feedline.storage.versioned import read_json
 from feedline.tokenizing.files import JSON_NAME, MODEL_NAMES
 
@@ -18,7 +19,8 @@ if TYPE_CHECKING:
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
-_EMBEDDINGS = ("shared.weight", "encoder.embed_tokens.weight", "lm_head.weight")
+_HEAD = "lm_head.weight"
+_EMBEDDINGS = ("shared.weight", "encoder.embed_tokens.weight", _HEAD)
 
 
 class _Index(msgspec.Struct):
@@ -28,7 +30,7 @@ class _Index(msgspec.Struct):
 class Pretrained:
     def __init__(self, source: str) -> None:
         self._source = source
-        self._on_hub = not storage.is_remote(source) and not storage.is_folder(source)
+        self._on_hub = _is_on_hub(source)
         config_path = self._find(CONFIG_FILE)
         if config_path is None:
             raise FeedlineError(
@@ -49,10 +51,10 @@ class Pretrained:
         return self._source if any(map(self._find, (JSON_NAME, *MODEL_NAMES))) else None
 
     def _is_tied(self) -> bool:
-        if "lm_head.weight" not in self._files:
+        if _HEAD not in self._files:
             return True
-        head, table = (self._file_of(n).content(n) for n in ("lm_head.weight", self._embedding))
-        return head == table
+        head = self._file_of(_HEAD).content(_HEAD)
+        return head == self._file_of(self._embedding).content(self._embedding)
 
     def _file_of(self, name: str) -> TensorFile:
         if name not in self._files:
@@ -65,7 +67,8 @@ class Pretrained:
     def _open_files(self) -> list[TensorFile]:
         if path := self._find(WEIGHTS_FILE):
             return [TensorFile(path)]
-        if not (index := self._find(_INDEX_FILE)):
+        index = self._find(_INDEX_FILE)
+        if index is None:
             raise FeedlineError(
                 f"{self._source} has no {WEIGHTS_FILE}, and pickled weights are not read. Convert "
                 "them with transformers: from_pretrained(...).save_pretrained(FOLDER)."
@@ -74,28 +77,19 @@ class Pretrained:
             shards = sorted(set(msgspec.convert(read_json(index), _Index).weight_map.values()))
         except msgspec.ValidationError as error:
             raise FeedlineError(f"{index} is damaged: {error}") from None
-        return [TensorFile(self._find(s) or storage.join(self._source, s)) for s in shards]
+        # Opening a shard that is missing says so, with its path.
+        paths = [self._find(shard) or storage.join(self._source, shard) for shard in shards]
+        return [TensorFile(path) for path in paths]
 
     def _find(self, name: str) -> str | None:
         if self._on_hub:
-            return _download(self._source, name)
+            return hub.fetch(self._source, name)
         path = storage.join(self._source, name)
         return path if storage.exists(path) else None
 
 
-def _download(repository: str, name: str) -> str | None:
-    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repository):
-        return None
-    from huggingface_hub import _CACHED_NO_EXIST, errors, hf_hub_download, try_to_load_from_cache
-
+def _is_on_hub(source: str) -> bool:
     try:
-        return hf_hub_download(repository, name)
-    except errors.RemoteEntryNotFoundError:
-        return None
-    except Exception as error:  # the client passes on its transport's errors, of many types
-        if try_to_load_from_cache(repository, name) is _CACHED_NO_EXIST:
-            return None  # offline, but an earlier request found that there is no such file
-        raise FeedlineError(
-            f"{repository} is not a folder, and its {name} could not be fetched from the Hugging "
-            f"Face Hub: {str(error).strip().partition(chr(10))[0]} Check the name and the network."
-        ) from None
+        return locate(source, None, "The model", folders_only=True).kind == "hub"
+    except MissingFileError:
+        return False  # a bucket that may not be listed shows no folders, and still gives its files

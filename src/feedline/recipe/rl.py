@@ -72,7 +72,8 @@ class RlTable(MixKeys, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         for key in _TRL_COUNTS:
-            if type(value := self.trl.get(key, 1)) is not int or value < 1:
+            value = self.trl.get(key, 1)
+            if type(value) is not int or value < 1:
                 raise ValueError(f"trl.{key} is {value!r}; give a whole number, 1 or more")
         for key in _TRL_TABLES:
             if not isinstance(self.trl.get(key, {}), dict):

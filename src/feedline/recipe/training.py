@@ -89,3 +89,7 @@ class TrainTable(Table, frozen=True, kw_only=True):
             raise ValueError('decay = "inverse_sqrt" takes its pace from warmup_steps; set that')
         if self.decay_steps is not None and self.decay not in ("linear", "cosine"):
             raise ValueError('decay_steps needs decay = "linear" or "cosine"')
+
+    @property
+    def validates(self) -> bool:
+        return self.eval_every > 0 and self.eval_steps > 0

@@ -1,1 +1,1 @@
-"""The TRL adapter and its rewards."""
+"""GRPO through TRL: the trainer that takes a `Mixer`, rows, rewards, and `feedline rl`."""

@@ -14,14 +14,15 @@ import msgspec
 import urllib3
 
 from feedline.rl.rewards import RewardFailure
+from feedline.threads import pause
 
 _FIRST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 8.0
 _MAX_REPLY_BYTES = 64 << 20
 
 
-class _PassingFailure(RewardFailure):
-    """One that another try may not meet."""
+class _TransientFailure(RewardFailure):
+    """A failure that a retry may cure."""
 
 
 class GymClient:
@@ -33,23 +34,23 @@ class GymClient:
         self._url = url.rstrip("/").removesuffix("/verify")
         self._model = model
         self._retries = retries
-        self._pool = urllib3.PoolManager(
+        self._connections = urllib3.PoolManager(
             maxsize=connections, retries=False, timeout=urllib3.Timeout(total=timeout_seconds)
         )
 
     def __call__(self, completion: str, row: Mapping[str, Any]) -> Any:
-        pause = _FIRST_PAUSE_SECONDS
+        pause_seconds = _FIRST_PAUSE_SECONDS
         for attempt in itertools.count():
             try:
                 return self._verify(completion, row)
-            except _PassingFailure:
+            except _TransientFailure:
                 if attempt == self._retries:
                     raise
-            time.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            pause(pause_seconds)
+            pause_seconds = min(2 * pause_seconds, _LONGEST_PAUSE_SECONDS)
 
     def close(self) -> None:
-        self._pool.clear()
+        self._connections.clear()
 
     def _verify(self, completion: str, row: Mapping[str, Any]) -> Any:
         _, cookies = self._post("/seed_session", row, "")
@@ -65,20 +66,23 @@ class GymClient:
     def _post(self, route: str, body: Mapping[str, Any], cookies: str) -> tuple[bytes, str]:
         """The reply's content, and the cookies that it sets in the form that sends them back."""
         url = self._url + route
-        headers = {"Content-Type": "application/json", **({"Cookie": cookies} if cookies else {})}
+        headers = {"Content-Type": "application/json"}
+        if cookies:
+            headers["Cookie"] = cookies
         try:
-            with self._pool.request(
+            with self._connections.request(
                 "POST", url, body=msgspec.json.encode(body), headers=headers, preload_content=False
             ) as reply:
                 content = reply.read(_MAX_REPLY_BYTES)
         except urllib3.exceptions.HTTPError as error:
-            raise _PassingFailure(f"{url}: {error}") from None
+            raise _TransientFailure(f"{url}: {error}") from None
         if reply.status != 200:
-            passing = reply.status >= 500 or reply.status in (408, 429)
-            raise (_PassingFailure if passing else RewardFailure)(
-                f"{url} replied {reply.status}: {content[:300].decode(errors='replace')}"
-            )
-        return content, "; ".join(c.partition(";")[0] for c in reply.headers.getlist("Set-Cookie"))
+            message = f"{url} replied {reply.status}: {content[:300].decode(errors='replace')}"
+            if reply.status >= 500 or reply.status in (408, 429):
+                raise _TransientFailure(message)
+            raise RewardFailure(message)
+        new_cookies = [header.partition(";")[0] for header in reply.headers.getlist("Set-Cookie")]
+        return content, "; ".join(new_cookies)
 
     def _response(self, completion: str) -> dict[str, Any]:
         """The completion in the shape of OpenAI's Responses API."""

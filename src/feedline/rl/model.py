@@ -1,29 +1,22 @@
 """Where a recipe's model is, and the form in which it takes prompts."""
 
-import os
-import tempfile
 from contextlib import ExitStack
 from typing import Any
 
-from feedline import storage
 from feedline.errors import FeedlineError
 from feedline.recipe.reading import Recipe
 from feedline.recipe.rl import RlTable
 from feedline.rl.rows import BadRow, Messages
+from feedline.storage.local_folders import local_copy
+from feedline.storage.locating import locate
 
 
 def find_model(recipe: Recipe, name: str, resources: ExitStack) -> str:
-    """A local folder or a name on the hub. A folder on S3 is copied until `resources` closes."""
-    path = recipe.resolve(name)
-    if not storage.is_folder(path):
-        if "://" in name or name.startswith((".", "/", "~")) or name.count("/") > 1:
-            raise FeedlineError(f"{recipe.name}: rl.model: there is no folder {path}.")
-        return name
-    if not storage.is_remote(path):
-        return path
-    folder = resources.enter_context(tempfile.TemporaryDirectory(prefix="feedline-model-"))
-    storage.copy_folder(path, folder)
-    return os.path.abspath(folder)
+    """A local folder or a name on the Hub. A folder on S3 is copied until `resources` closes."""
+    location = locate(name, recipe.folder, "The model", folders_only=True)
+    if location.kind == "hub":
+        return location.path
+    return resources.enter_context(local_copy(location.path))
 
 
 class PromptFormat:
@@ -43,19 +36,25 @@ class PromptFormat:
             )
         except (OSError, ValueError) as error:
             raise FeedlineError(
-                f'Cannot load the model "{table.model}". Give a name on the Hugging Face hub, or '
+                f'Cannot load the model "{table.model}". Give a name on the Hugging Face Hub, or '
                 f"a folder with a model and its tokenizer.\n{error}"
             ) from None
-        self.limit = _prompt_limit(table, getattr(config, "max_position_embeddings", None))
+        self.max_tokens = _prompt_limit(table, getattr(config, "max_position_embeddings", None))
         self.long_prompts = table.long_prompts
-        self._chat = bool(self.tokenizer.chat_template)
+        self._has_chat_template = bool(self.tokenizer.chat_template)
         self._chat_options = table.trl.get("chat_template_kwargs", {})
 
     def prompt(self, messages: Messages) -> Messages | str:
-        return messages if self._chat else "\n\n".join(message["content"] for message in messages)
+        """What TRL is given: the messages if the model has a chat template, and else text."""
+        return (
+            messages
+            if self._has_chat_template
+            else "\n\n".join(message["content"] for message in messages)
+        )
 
     def text(self, messages: Messages) -> str:
-        if not self._chat:
+        """What TRL will make of `prompt` before it tokenizes."""
+        if not self._has_chat_template:
             return str(self.prompt(messages))
         try:
             return str(
@@ -67,10 +66,13 @@ class PromptFormat:
             raise BadRow(f"the model's chat template refuses this prompt: {error}") from None
 
     def fit(self, texts: list[str]) -> list[bool]:
-        if self.limit is None:
+        """Whether each text is within `max_tokens`."""
+        if self.max_tokens is None:
             return [True] * len(texts)
-        encoded = self.tokenizer(texts, add_special_tokens=not self._chat, verbose=False)
-        return [len(ids) <= self.limit for ids in encoded["input_ids"]]
+        encoded = self.tokenizer(
+            texts, add_special_tokens=not self._has_chat_template, verbose=False
+        )
+        return [len(ids) <= self.max_tokens for ids in encoded["input_ids"]]
 
 
 def _prompt_limit(table: RlTable, context: int | None) -> int | None:

@@ -1,7 +1,7 @@
 """The rows of each source, checked and measured before training starts.
 
-A source's samples are its kept rows, in the order of its files. They stay in memory, packed, and
-each use unpacks a fresh copy, which a reward function may then change without harm.
+A source's samples are its kept rows, in the order of its files. They stay in memory, pickled, and
+each use unpickles a fresh copy, which a reward function may then change without harm.
 """
 
 import hashlib
@@ -15,7 +15,7 @@ import msgspec
 
 from feedline import storage
 from feedline.corpus.rows import read_rows
-from feedline.errors import FeedlineError, printable
+from feedline.errors import FeedlineError
 from feedline.recipe.reading import Recipe
 from feedline.recipe.rl import RlSource
 from feedline.rl.model import PromptFormat
@@ -26,89 +26,93 @@ _ROWS_AT_ONCE = 512
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Example:
+class Record:
+    """A row, and where it stands."""
+
     file: str
     line: int
-    packed: bytes = field(repr=False)
+    pickled_row: bytes = field(repr=False)
 
     def row(self) -> Row:
-        row: Row = pickle.loads(self.packed)
+        row: Row = pickle.loads(self.pickled_row)
         return row
 
 
-class _Checked(NamedTuple):
-    example: Example
-    content: bytes
-    text: str
+class _CheckedRecord(NamedTuple):
+    record: Record
+    canonical_bytes: bytes
+    prompt_text: str
 
 
 class Prompts:
     """A source for `Mixer`, whose items are rows for TRL."""
 
-    def __init__(self, files: list[str], source: RlSource, form: PromptFormat) -> None:
-        self._source, self._form = source, form
-        self._examples: list[Example] = []
-        self.too_long: list[Example] = []
-        digest = hashlib.blake2b(digest_size=16)
-        rows = (checked for file in files for checked in self._checked_rows(file))
-        while batch := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-            for row, fits in zip(batch, form.fit([row.text for row in batch]), strict=True):
-                (self._examples if fits else self.too_long).append(row.example)
+    def __init__(self, files: list[str], source: RlSource, prompt_format: PromptFormat) -> None:
+        self._source = source
+        self._format = prompt_format
+        self._kept: list[Record] = []
+        self.too_long: list[Record] = []
+        fingerprint = hashlib.blake2b(digest_size=16)
+        all_checked = (checked for file in files for checked in self._read_and_check(file))
+        while batch := list(itertools.islice(all_checked, _ROWS_AT_ONCE)):
+            fitting = prompt_format.fit([checked.prompt_text for checked in batch])
+            for checked, fits in zip(batch, fitting, strict=True):
                 if fits:
-                    digest.update(row.content)
-        self.origins = Origins.of(digest.hexdigest(), ((e.file, e.line) for e in self._examples))
+                    self._kept.append(checked.record)
+                    fingerprint.update(checked.canonical_bytes)
+                else:
+                    self.too_long.append(checked.record)
+        places = ((record.file, record.line) for record in self._kept)
+        self.origins = Origins.of(fingerprint.hexdigest(), places)
 
     def __len__(self) -> int:
-        return len(self._examples)
+        return len(self._kept)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        example = self._examples[index]
-        prompt = self._form.prompt(row_prompt(example.row(), self._source))
-        return {"prompt": prompt, "example": example}
+        record = self._kept[index]
+        prompt = self._format.prompt(row_prompt(record.row(), self._source))
+        return {"prompt": prompt, "record": record}
 
-    def _checked_rows(self, file: str) -> Iterator[_Checked]:
+    def _read_and_check(self, file: str) -> Iterator[_CheckedRecord]:
         for line, row in read_rows(file):
             try:
-                text = self._form.text(check_row(row, self._source))
+                text = self._format.text(check_row(row, self._source))
             except BadRow as error:
-                raise FeedlineError(printable(f"{file}, line {line:,}: {error}")) from None
-            yield _Checked(Example(file, line, pickle.dumps(row)), _canonical(row), text)
+                raise FeedlineError(f"{file}, line {line:,}: {error}") from None
+            yield _CheckedRecord(Record(file, line, pickle.dumps(row)), _canonical(row), text)
 
 
 def read_prompts(
-    recipe: Recipe, name: str, source: RlSource, paths: str | list[str], form: PromptFormat
+    recipe: Recipe, name: str, source: RlSource, paths: str | list[str], prompt_format: PromptFormat
 ) -> Prompts:
+    """`paths` is the `path` or the `valid_path` of the source called `name`."""
     patterns = [paths] if isinstance(paths, str) else paths
-    files = [file for pattern in patterns for file in _files(recipe.resolve(pattern))]
-    prompts = Prompts(files, source, form)
-    if prompts.too_long and (form.long_prompts == "fail" or not len(prompts)):
-        raise FeedlineError(
-            f"{describe_too_long(name, prompts, form)} Raise rl.max_prompt_tokens"
-            + (', or set rl.long_prompts = "drop".' if len(prompts) else ".")
-        )
-    if not len(prompts):
+    files = [file for pattern in patterns for file in storage.expand(pattern, recipe.folder)]
+    prompts = Prompts(files, source, prompt_format)
+    if prompts.too_long:
+        too_long = describe_too_long(name, prompts, prompt_format)
+        if len(prompts) == 0:
+            raise FeedlineError(f"{too_long} Raise rl.max_prompt_tokens.")
+        if prompt_format.long_prompts == "fail":
+            raise FeedlineError(
+                f'{too_long} Raise rl.max_prompt_tokens, or set rl.long_prompts = "drop".'
+            )
+    if len(prompts) == 0:
         raise FeedlineError(f'Source "{name}" has no rows in {", ".join(files)}.')
     return prompts
 
 
-def describe_too_long(name: str, prompts: Prompts, form: PromptFormat) -> str:
-    first, count = prompts.too_long[0], len(prompts.too_long)
-    return printable(
+def describe_too_long(name: str, prompts: Prompts, prompt_format: PromptFormat) -> str:
+    count = len(prompts.too_long)
+    first = prompts.too_long[0]
+    return (
         f'Source "{name}": {count:,} of {count + len(prompts):,} prompts have more than '
-        f"{form.limit:,} tokens, the first at {first.file}, line {first.line:,}."
+        f"{prompt_format.max_tokens:,} tokens, the first at {first.file}, line {first.line:,}."
     )
 
 
-def _files(pattern: str) -> list[str]:
-    if not storage.is_pattern(pattern) or storage.exists(pattern):
-        return [pattern]
-    if files := storage.glob(pattern):
-        return files
-    raise FeedlineError(f"No file matches {pattern}.")
-
-
 def _canonical(row: Row) -> bytes:
-    """Bytes that do not depend on how the file spells the row. They are part of `rows.json`."""
+    """Bytes that do not depend on how the file spells the row. `rows.json` stores their hash."""
     try:
         return msgspec.json.encode(row, enc_hook=str, order="sorted")
     except (UnicodeEncodeError, TypeError):

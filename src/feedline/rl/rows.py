@@ -5,8 +5,9 @@ import re
 import string
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
+from feedline.corpus.fields import get_field, list_names
 from feedline.recipe.rl import RlSource
 from feedline.rl.rewards import BUILT_IN, final_line
 
@@ -23,6 +24,7 @@ _MATH_KEYS = (
     ("prompt", "answer"),
 )
 _GYM_PROMPT = "responses_create_params.input"
+_GYM_INSTRUCTIONS = "responses_create_params.instructions"
 _ANSWER_KEYS = ("expected_answer", "answer", "output")
 _PLACEHOLDER = re.compile(r"\{prompt\}|\{row\.([^{}\s]+)\}")
 
@@ -31,17 +33,24 @@ class BadRow(Exception):
     """What is wrong with a row, and the way out. The reader adds the file and the line."""
 
 
+class _Pair(NamedTuple):
+    """As the row holds them. What it lacks is None."""
+
+    prompt: Any
+    answer: Any
+
+
 def row_prompt(row: Row, source: RlSource) -> Messages:
     """The conversation that the model is to continue, with the source's template applied."""
-    messages = _as_messages(_find(row, source)[0])
-    asked = [message for message in messages if message["role"] == "user"]
-    if not asked or not asked[-1]["content"].strip():
+    messages = _as_messages(_find_pair(row, source).prompt)
+    from_user = [message for message in messages if message["role"] == "user"]
+    if not from_user or not from_user[-1]["content"].strip():
         raise BadRow(
             "the prompt is empty, or has no message from the user. Mend or remove the row."
         )
-    asked[-1]["content"] = _fill(source.template, asked[-1]["content"], row)
-    if source.format == "gym" and (lead := _field(row, "responses_create_params.instructions")):
-        messages.insert(0, {"role": "system", "content": _text(lead)})
+    from_user[-1]["content"] = _fill_template(source.template, from_user[-1]["content"], row)
+    if source.format == "gym" and (instructions := get_field(row, _GYM_INSTRUCTIONS)):
+        messages.insert(0, {"role": "system", "content": _text(instructions)})
     if source.system and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": source.system})
     return messages
@@ -49,29 +58,33 @@ def row_prompt(row: Row, source: RlSource) -> Messages:
 
 def row_answer(row: Row, source: RlSource) -> str:
     """The answer as a built-in reward wants it."""
-    value = _find(row, source)[1]
+    value = _find_pair(row, source).answer
     if value is None:
         wanted = f'field "{source.answer_key}"' if source.answer_key else "answer"
-        raise BadRow(f"no {wanted} {_fields(row)}. Name its field with answer_key.")
+        raise BadRow(f"no {wanted} {_field_list(row)}. Name its field with answer_key.")
     if source.reward == "choice":
-        return _offered(_letter(value), row, source.template)
+        letter = _as_letter(value)
+        _check_is_offered(letter, row, source.template)
+        return letter
     if type(value) in (int, float, Decimal) and (type(value) is int or math.isfinite(value)):
         return format(Decimal(str(value)), "f")
     if not isinstance(value, str) or not value.strip():
         raise BadRow(f"the answer is {value!r:.80}, not text or a number. Mend or remove the row.")
-    return (final_line(value) if source.format == "math" else None) or value.strip()
+    if source.format == "math" and (marked := final_line(value)):
+        return marked
+    return value.strip()
 
 
 def gym_request(row: Row, source: RlSource) -> Row:
     """The row as a Gym server takes it. One of another format gains what Gym's rows have."""
     request = dict(row)
-    is_gyms = row.get("responses_create_params") is not None
-    if not is_gyms:
+    has_gym_form = row.get("responses_create_params") is not None
+    if not has_gym_form:
         messages = row_prompt(row, source)
         request["responses_create_params"] = {"input": messages}
         if source.prompt_key not in (None, "question") or row.get("question") is None:
             request["question"] = messages[-1]["content"]
-    if source.answer_key or (not is_gyms and _find(row, source)[1] is not None):
+    if source.answer_key or (not has_gym_form and _find_pair(row, source).answer is not None):
         request["expected_answer"] = row_answer(row, source)
     return request
 
@@ -86,45 +99,46 @@ def check_row(row: Row, source: RlSource) -> Messages:
     return messages
 
 
-def _find(row: Row, source: RlSource) -> tuple[Any, Any]:
-    """The prompt and the answer as the row holds them. The answer may be None."""
-    key = source.prompt_key or (_GYM_PROMPT if source.format == "gym" else None)
-    prompt, answer = (_field(row, key), None) if key else _find_math(row)
-    if prompt is None:
-        wanted = f'field "{key}"' if key else "prompt"
-        gym = source.format != "gym" and "responses_create_params" in row
-        way_out = 'Set format = "gym"' if gym else "Name its field with prompt_key"
-        raise BadRow(f"no {wanted} {_fields(row)}. {way_out}.")
+def _find_pair(row: Row, source: RlSource) -> _Pair:
+    prompt_key = source.prompt_key or (_GYM_PROMPT if source.format == "gym" else None)
+    if prompt_key:
+        answers = (row[key] for key in _ANSWER_KEYS if row.get(key) is not None)
+        pair = _Pair(get_field(row, prompt_key), next(answers, None))
+    else:
+        pair = _find_math_pair(row)
+    if pair.prompt is None:
+        wanted = f'field "{prompt_key}"' if prompt_key else "prompt"
+        looks_like_gym = source.format != "gym" and "responses_create_params" in row
+        way_out = 'Set format = "gym"' if looks_like_gym else "Name its field with prompt_key"
+        raise BadRow(f"no {wanted} {_field_list(row)}. {way_out}.")
     if source.answer_key:
-        answer = _field(row, source.answer_key)
-    elif key:
-        answer = next((row[name] for name in _ANSWER_KEYS if row.get(name) is not None), None)
-    return prompt, answer
+        return _Pair(pair.prompt, get_field(row, source.answer_key))
+    return pair
 
 
-def _find_math(row: Row) -> tuple[Any, Any]:
-    found = [(row[key], row.get(other)) for key, other in _MATH_KEYS if row.get(key) is not None]
+def _find_math_pair(row: Row) -> _Pair:
+    """The first spelling under which the row has both parts, or else only a prompt."""
+    pairs = [
+        _Pair(row[prompt_key], row.get(answer_key))
+        for prompt_key, answer_key in _MATH_KEYS
+        if row.get(prompt_key) is not None
+    ]
     if row.get("messages") is not None:
         messages = _as_messages(row["messages"])
-        answered = bool(messages) and messages[-1]["role"] == "assistant"
-        found.append((messages[:-1], messages[-1]["content"]) if answered else (messages, None))
-    whole = [pair for pair in found if pair[1] is not None]
-    return (whole or found or [(None, None)])[0]
+        if messages and messages[-1]["role"] == "assistant":
+            pairs.append(_Pair(messages[:-1], messages[-1]["content"]))
+        else:
+            pairs.append(_Pair(messages, None))
+    for pair in pairs:
+        if pair.answer is not None:
+            return pair
+    return pairs[0] if pairs else _Pair(None, None)
 
 
-def _field(row: Row, key: str) -> Any:
-    """None if it is absent. Dots lead into nested objects, unless a field has the whole name."""
-    if key in row:
-        return row[key]
-    value: Any = row
-    for part in key.split("."):
-        value = value.get(part) if isinstance(value, Mapping) else None
-    return value
-
-
-def _fields(row: Row, subject: str = "this row") -> str:
-    names = [str(name) for name, value in row.items() if value is not None]
-    return f"({subject} has: {', '.join(names[:20]) or 'nothing'})"
+def _field_list(row: Row, subject: str = "this row") -> str:
+    """Nulls are left out: a Parquet row has one for every column that only other rows use."""
+    names = [name for name, value in row.items() if value is not None]
+    return f"({subject} has: {list_names(names)})"
 
 
 def _as_messages(prompt: Any) -> Messages:
@@ -145,8 +159,10 @@ def _as_messages(prompt: Any) -> Messages:
 
 
 def _text(content: Any) -> str:
+    """A message's content, which is a string or a list of parts that each have a "text"."""
     if isinstance(content, list):
-        return "".join(_text(p.get("text") if isinstance(p, Mapping) else None) for p in content)
+        texts = (part.get("text") if isinstance(part, Mapping) else None for part in content)
+        return "".join(_text(text) for text in texts)
     if not isinstance(content, str):
         raise BadRow("a message has content that is not text. Only text is supported.")
     try:
@@ -156,19 +172,19 @@ def _text(content: Any) -> str:
     return content
 
 
-def _fill(template: str, prompt: str, row: Row) -> str:
+def _fill_template(template: str, prompt: str, row: Row) -> str:
     """In one pass, and only our own placeholders, so that braces in formulas stay as they are."""
 
     def replacement(found: re.Match[str]) -> str:
         if found[1] is None:
             return prompt
-        value = _field(row, found[1])
+        value = get_field(row, found[1])
         if value is None:
-            raise BadRow(f'no field "{found[1]}" {_fields(row)}, which the template asks for.')
+            raise BadRow(f'no field "{found[1]}" {_field_list(row)}, which the template asks for.')
         if isinstance(value, Mapping):
             raise BadRow(
-                f'"{found[1]}" is an object {_fields(value, "it")}. In the template, name one of '
-                f"its fields: {{row.{found[1]}.FIELD}}."
+                f'"{found[1]}" is an object {_field_list(value, "it")}. In the template, name one of '
+                f"one of its fields: {{row.{found[1]}.FIELD}}."
             )
         if not isinstance(value, list):
             return _text(str(value))
@@ -180,19 +196,18 @@ def _fill(template: str, prompt: str, row: Row) -> str:
     return _PLACEHOLDER.sub(replacement, template)
 
 
-def _offered(letter: str, row: Row, template: str) -> str:
+def _check_is_offered(letter: str, row: Row, template: str) -> None:
     """An answer past the last choice is the one sign that a data set counts from 1."""
-    shown = (_field(row, key) for key in _PLACEHOLDER.findall(template) if key)
+    shown = (get_field(row, key) for key in _PLACEHOLDER.findall(template) if key)
     choices = max((len(value) for value in shown if isinstance(value, list)), default=None)
     if choices is not None and string.ascii_uppercase.index(letter) >= choices:
         raise BadRow(
             f"the answer is choice {letter}, and the row has {choices} choices. An integer counts "
             "them from 0: if this data set counts from 1, convert its answers."
         )
-    return letter
 
 
-def _letter(value: Any) -> str:
+def _as_letter(value: Any) -> str:
     if type(value) is int and 0 <= value < len(string.ascii_uppercase):
         return string.ascii_uppercase[value]
     if isinstance(value, str) and (found := re.fullmatch(r"\(?([A-Za-z])[).]?", value.strip())):

@@ -1,175 +1,194 @@
 """`feedline rl`: from a recipe to a trained model. Rows and settings are checked before step 0."""
 
-import logging
 import os
-import signal
-import sys
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Mapping
+from contextlib import ExitStack
 
-import torch
-from transformers import PrinterCallback
-from transformers.utils.logging import disable_progress_bar
-
+from feedline import storage
 from feedline.errors import FeedlineError
 from feedline.mixing.mixer import Mixer
-from feedline.ranks import find_launch, init_process_group
+from feedline.ranks import Launch, find_launch
+from feedline.ranks.signals import on_sigterm
+from feedline.ranks.world import World, join_world
 from feedline.recipe.reading import Recipe
 from feedline.recipe.rl import RlTable
-from feedline.rl.folder import SAVING_FOLDER, RunFolder
-from feedline.rl.keeper import RunKeeper
+from feedline.reporting import Reporter
+from feedline.rl import checkpoints
+from feedline.rl.callback import RunCallback
 from feedline.rl.mix import recipe_mixer
 from feedline.rl.model import PromptFormat, find_model
+from feedline.rl.origins import ROWS_FILE, Origins, read_origins, write_origins
 from feedline.rl.prompts import Prompts, describe_too_long, read_prompts
+from feedline.rl.recipe_trainer import build_trainer, quieten_libraries
 from feedline.rl.scoring import Scorer
 from feedline.rl.settings import check_settings, grpo_config
-from feedline.rl.trainer import MixerGRPOTrainer
+from feedline.runs.ending import Ending
+from feedline.runs.files import STATE_FILE
+from feedline.runs.folder import (
+    RunFolder,
+    RunWriter,
+    check_same_checkpoint,
+    open_run,
+    start_writing,
+)
+from feedline.storage.local_folders import local_copy, working_folder
+from feedline.storage.versioned import read_json
+
+_MEMORY_ADVICE = (
+    "The model or a batch does not fit in memory. Lower per_device_train_batch_size or "
+    "max_completion_length in [rl.trl], or start more ranks."
+)
 
 
-class _RecipeTrainer(MixerGRPOTrainer):
-    _has_begun = _has_trained = False
-
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        """TRL judges the optimizer's and the scheduler's settings only when it builds them."""
-        try:
-            return super().train(*args, **kwargs)
-        except (ValueError, TypeError, ImportError) as error:
-            if self._has_begun:
-                raise
-            raise FeedlineError(f"TRL cannot start. Check [rl.trl]: {error}") from None
-
-    def _training_batches(self) -> Iterator[Any]:
-        self._has_begun = True
-        yield from super()._training_batches()
-
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        """TRL judges some settings only when it first uses them."""
-        try:
-            loss = super().training_step(*args, **kwargs)  # type: ignore[no-untyped-call]
-        except ValueError as error:
-            if self._has_trained:
-                raise
-            raise FeedlineError(f"TRL cannot take a step. Check [rl.trl]: {error}") from None
-        self._has_trained = True
-        return loss
-
-    def _get_output_dir(self, trial: Any) -> str:
-        return os.path.join(str(self.args.output_dir), SAVING_FOLDER)
-
-    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        """TRL's would replace the README.md of whatever folder is the run's."""
-        if self.args.push_to_hub:
-            super().create_model_card(*args, **kwargs)
-
-
-def run_recipe(recipe: Recipe) -> str | None:
-    """Train or resume. Gives the last checkpoint's folder on rank 0."""
+def run_recipe(recipe: Recipe, reporter: Reporter) -> Ending:
+    """Train or resume, as one of the launcher's ranks if there is a launcher."""
     table = recipe.table("rl", RlTable)
     check_settings(table, recipe.name)
-    _quieten_libraries()
-    with ExitStack() as resources:
-        rank, world_size = resources.enter_context(_ranks(table))
-        folder = RunFolder(recipe, table, rank, resources)
-        config = grpo_config(table, recipe.name, folder.local, world_size)
-        scorer = Scorer(recipe, table, resources)
-        model = find_model(recipe, table.model, resources)
-        form = PromptFormat(model, table)
-        sources, valid_sources = _read_sources(recipe, table, form, report=rank == 0)
-        origins = {name: prompts.origins for name, prompts in sources.items()}
-        folder.check_rows(origins)
-        mixer = recipe_mixer(recipe, table, sources, run_code=True)
-        if folder.steps >= table.steps:
-            _say(rank, f"{folder.steps} steps are done already. Raise rl.steps to go on.")
-            return folder.last if rank == 0 else None
-        checkpoint = folder.fetch_last(mixer)
-        trainer = _trainer(recipe, model, scorer, config, mixer, valid_sources, form)
-        if checkpoint:
-            _say(rank, f"Resuming at step {folder.steps} from {folder.last}.")
-        folder.begin(origins, mixer)
-        keeper = resources.enter_context(RunKeeper(table, folder, mixer, bool(valid_sources)))
-        trainer.add_callback(keeper)
-        trainer.train(checkpoint)
-        if not keeper.terminated and mixer.step < table.steps:
-            _say(rank, f"max_epochs ended the run after {mixer.step} steps.")
-    if keeper.terminated:
-        _say(rank, f"Stopped after {folder.steps} steps. Run the same command again to resume.")
-        sys.exit(128 + signal.SIGTERM)
-    return folder.last if rank == 0 else None
+    quieten_libraries()
+    launch = find_launch()
+    use_gpu = not table.trl.get("use_cpu")
+    with (
+        join_world(launch, reporter, memory_advice=_MEMORY_ADVICE, use_gpu=use_gpu) as world,
+        ExitStack() as resources,
+    ):
+        if launch:
+            _describe_launch_to_accelerate(launch, world)
+        scorer = Scorer(recipe, table, resources, reporter)  # each rank tells of its own failures
+        rank_zero_reporter = reporter if world.rank == 0 else Reporter()
+        return _train(recipe, table, world, scorer, rank_zero_reporter, resources)
 
 
-def _trainer(
+def _train(
     recipe: Recipe,
-    model: str,
+    table: RlTable,
+    world: World,
     scorer: Scorer,
-    config: Any,
-    mixer: Mixer,
-    valid_sources: Mapping[str, Prompts],
-    form: PromptFormat,
-) -> MixerGRPOTrainer:
-    try:
-        trainer = _RecipeTrainer(
-            model,
-            scorer,
-            config,
-            mixer=mixer,
-            valid_sources=valid_sources,
-            processing_class=form.tokenizer,
-        )
-    except (ValueError, TypeError, ImportError, RuntimeError) as error:
-        raise FeedlineError(f"{recipe.name}: TRL cannot start with it: {error}") from None
-    trainer.remove_callback(PrinterCallback)
-    return trainer
+    reporter: Reporter,
+    resources: ExitStack,
+) -> Ending:
+    folder = open_run(recipe, "rl", own_names=(ROWS_FILE, checkpoints.SAVING_FOLDER))
+    steps_done = _check_resumable(folder, table)
+    if world.rank == 0 and steps_done < table.steps:
+        storage.check_writable(folder.path)
+    trl_folder = resources.enter_context(working_folder(folder.path))
+    config = grpo_config(table, recipe.name, trl_folder.local, world.size)
+    model = find_model(recipe, table.model, resources)
+    prompt_format = PromptFormat(model, table)
+    sources, valid_sources = _read_sources(recipe, table, prompt_format, reporter)
+    origins = _origins_of_all_sources(folder, sources)
+    mixer = recipe_mixer(recipe, table, sources, run_code=True)
+    if steps_done >= table.steps:
+        reporter.say(f"{steps_done} steps are done already. Raise rl.steps to go on.")
+        return Ending(steps_done, folder.latest_checkpoint, interrupted=False)
+
+    local_checkpoint = None
+    if folder.latest_checkpoint:
+        local_checkpoint = _fetch_checkpoint(folder.latest_checkpoint, mixer, resources)
+        reporter.say(f"Resuming at step {steps_done} from {folder.latest_checkpoint}.")
+    trainer = build_trainer(
+        place=recipe.name,
+        model=model,
+        tokenizer=prompt_format.tokenizer,
+        scorer=scorer,
+        config=config,
+        mixer=mixer,
+        valid_sources=valid_sources,
+    )
+    writer = _start_writing(folder, origins, mixer, world, resources)
+    callback = RunCallback(
+        folder=folder,
+        trl_folder=trl_folder,
+        writer=writer,
+        mixer=mixer,
+        world=world,
+        reporter=reporter,
+        validates=bool(valid_sources),
+    )
+    resources.callback(callback.finish)
+    trainer.add_callback(callback)
+    with on_sigterm(callback.ask_to_stop):
+        trainer.train(local_checkpoint)
+
+    steps_done = callback.saved_steps
+    if callback.interrupted:
+        reporter.say(f"Stopped after {steps_done} steps. Run the same command again to resume.")
+    elif steps_done < table.steps:
+        reporter.say(f"max_epochs ended the run after {steps_done} steps.")
+    return Ending(steps_done, callback.latest_checkpoint, callback.interrupted)
+
+
+def _describe_launch_to_accelerate(launch: Launch, world: World) -> None:
+    """Accelerate reads torchrun's variables, whichever launcher started the ranks."""
+    # It takes LOCAL_RANK for the GPU's number, which is 0 where each task sees only its own GPU.
+    local_rank = world.device.index if world.device.type == "cuda" else launch.local_rank
+    os.environ.update(
+        RANK=str(launch.rank),
+        WORLD_SIZE=str(launch.world_size),
+        LOCAL_RANK=str(local_rank),
+        LOCAL_WORLD_SIZE=str(launch.local_size),
+        MASTER_ADDR=launch.address or "",
+        MASTER_PORT=str(launch.port),
+    )
+
+
+def _check_resumable(folder: RunFolder, table: RlTable) -> int:
+    """The steps that the latest checkpoint has done, if the recipe may go on from it."""
+    if folder.latest_checkpoint is None:
+        return 0
+    manifest = checkpoints.read_manifest(folder.latest_checkpoint)
+    checkpoints.check_fixed_settings(folder.latest_checkpoint, manifest, table, folder.recipe.name)
+    return manifest.steps
 
 
 def _read_sources(
-    recipe: Recipe, table: RlTable, form: PromptFormat, report: bool
+    recipe: Recipe, table: RlTable, prompt_format: PromptFormat, reporter: Reporter
 ) -> tuple[dict[str, Prompts], dict[str, Prompts]]:
     """The rows for training, and those for validation."""
     training: dict[str, Prompts] = {}
     validation: dict[str, Prompts] = {}
     for name, source in table.sources.items():
         for split, paths in ((training, source.path), (validation, source.valid_path)):
-            if paths:
-                split[name] = prompts = read_prompts(recipe, name, source, paths, form)
-                if prompts.too_long and report:
-                    print(describe_too_long(name, prompts, form), "Dropped.", file=sys.stderr)
+            if not paths:
+                continue
+            split[name] = read_prompts(recipe, name, source, paths, prompt_format)
+            if split[name].too_long:
+                reporter.say(f"{describe_too_long(name, split[name], prompt_format)} Dropped.")
     return training, validation
 
 
-@contextmanager
-def _ranks(table: RlTable) -> Iterator[tuple[int, int]]:
-    """Join the launcher's ranks, and describe them as Accelerate expects of torchrun."""
-    launch = find_launch()
-    if launch is None:
-        yield 0, 1
-        return
-    os.environ.update(
-        RANK=str(launch.rank),
-        WORLD_SIZE=str(launch.world_size),
-        LOCAL_RANK=str(launch.local_rank),
-        LOCAL_WORLD_SIZE=str(launch.local_size),
-        MASTER_ADDR=launch.address or "",
-        MASTER_PORT=str(launch.port),
-    )
-    on_gpus = torch.cuda.is_available() and not table.trl.get("use_cpu")
-    if on_gpus:
-        torch.cuda.set_device(launch.local_rank % torch.cuda.device_count())
-    init_process_group(launch, "nccl" if on_gpus else "gloo")
-    yield launch.rank, launch.world_size
-    torch.distributed.destroy_process_group()
+def _origins_of_all_sources(
+    folder: RunFolder, sources: Mapping[str, Prompts]
+) -> dict[str, Origins]:
+    """Those that have left the recipe are kept for `trace`. The others must have the same rows."""
+    origins = read_origins(folder.path) if folder.latest_checkpoint else {}
+    for name, prompts in sources.items():
+        before = origins.get(name)
+        if before and before.fingerprint != prompts.origins.fingerprint:
+            raise FeedlineError(
+                f'Source "{name}" has other rows than when {folder.latest_checkpoint} was saved '
+                f"({len(prompts):,} now, {before.samples:,} then), so its cursor would point at "
+                "the wrong ones. Restore its files and the limit on a prompt's length, or "
+                "give it a new name to start it afresh."
+            )
+        origins[name] = prompts.origins
+    return origins
 
 
-def _quieten_libraries() -> None:
-    disable_progress_bar()
-    logging.getLogger("trl.trainer.grpo_trainer").addFilter(_is_news)
+def _fetch_checkpoint(checkpoint: str, mixer: Mixer, resources: ExitStack) -> str:
+    """A local copy of the checkpoint, whose data state `mixer` has taken."""
+    checkpoints.check_tensor_files(checkpoint)
+    mixer.load_state_dict(read_json(storage.join(checkpoint, STATE_FILE)))
+    return resources.enter_context(local_copy(checkpoint))
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """`Scorer` has already reported a failed reward, in one line and with its cause."""
-    return "All reward functions returned None" not in str(record.msg)
-
-
-def _say(rank: int, text: str) -> None:
-    if rank == 0:
-        print(text, file=sys.stderr)
+def _start_writing(
+    folder: RunFolder, origins: dict[str, Origins], mixer: Mixer, world: World, resources: ExitStack
+) -> RunWriter | None:
+    """Rank 0 gets the writer, and holds the folder's lock until `resources` closes."""
+    check_same_checkpoint(folder, world.rank, world.from_rank_zero(folder.latest_checkpoint))
+    world.barrier()  # all ranks have read what is now replaced
+    if world.rank != 0:
+        return None
+    writer = resources.enter_context(start_writing(folder, mixer.step, mixer.state_dict()))
+    write_origins(folder.path, origins)
+    return writer

@@ -3,81 +3,94 @@
 import inspect
 import numbers
 import re
-import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import lru_cache, partial
 from typing import Any
 
-from feedline.errors import FeedlineError, printable
+from feedline.errors import FeedlineError
 from feedline.recipe.mix import load_function
 from feedline.recipe.reading import Recipe
 from feedline.recipe.rl import RlSource, RlTable
+from feedline.reporting import Reporter
 from feedline.rl.gym import GymClient
-from feedline.rl.prompts import Example
+from feedline.rl.prompts import Record
 from feedline.rl.rewards import BUILT_IN, RewardFailure
 from feedline.rl.rows import gym_request, row_answer
+from feedline.threads import ThreadPool
 
-Reward = Callable[[str, Example], Any]
+Reward = Callable[[str, Record], Any]
 
 _LARGEST_REWARD = 1e15  # TRL squares rewards in 32-bit floats
-_REMEMBERED = 256  # verdicts of a built-in reward: a group's short completions often agree
+_CACHED_VERDICTS = 256  # of a built-in reward: a group's short completions often agree
 
 
 class Scorer:
-    """Servers are asked from threads; all else runs in the caller's, as math-verify needs."""
+    """Gym servers are asked from threads.
 
-    __name__ = "source"
+    All other rewards are computed in the caller's thread, as math-verify needs.
+    """
 
-    def __init__(self, recipe: Recipe, table: RlTable, resources: ExitStack) -> None:
+    __name__ = "source"  # TRL names a reward function's metrics after it
+
+    def __init__(
+        self, recipe: Recipe, table: RlTable, resources: ExitStack, reporter: Reporter
+    ) -> None:
+        self._reporter = reporter
         self._rewards: dict[str, Reward] = {}
-        self._threads: dict[str, ThreadPoolExecutor] = {}
+        self._pools: dict[str, ThreadPool] = {}
         for name, source in table.sources.items():
             if source.reward in BUILT_IN:
-                self._rewards[name] = lru_cache(_REMEMBERED)(partial(_built_in, source))
+                self._rewards[name] = lru_cache(_CACHED_VERDICTS)(partial(_built_in, source))
             elif source.uses_gym_server:
-                self._connect(name, source, table.model, resources)
+                self._rewards[name] = _gym_reward(source, table.model, resources)
+                self._pools[name] = resources.enter_context(ThreadPool(source.concurrency))
             else:
                 self._rewards[name] = _users_reward(recipe, name, source.reward)
 
     def __call__(
-        self, completions: list[Any], mixer_source: list[str], example: list[Example], **_: Any
+        self, completions: list[Any], mixer_source: list[str], record: list[Record], **_: Any
     ) -> list[float | None]:
-        """A reward that fails gives None, which TRL leaves out of its group."""
-        jobs: list[Callable[[], Any]] = []
-        for name, completion, one in zip(mixer_source, completions, example, strict=True):
-            job = partial(self._rewards[name], _text(completion), one)
-            jobs.append(self._threads[name].submit(job).result if name in self._threads else job)
+        """TRL passes each key of the rows as a list, with an entry for each completion.
+
+        A reward that fails gives None, which TRL leaves out of its group.
+        """
+        entries = zip(mixer_source, completions, record, strict=True)
+        started = [self._start(name, completion, each) for name, completion, each in entries]
         rewards: list[float | None] = []
         failures: dict[str, list[str]] = {}
-        for name, one, run in zip(mixer_source, example, jobs, strict=True):
+        for name, each, get_reward in zip(mixer_source, record, started, strict=True):
             try:
-                rewards.append(_number(run()))
+                rewards.append(_checked_number(get_reward()))
             except Exception as error:
                 rewards.append(None)
                 cause = str(error) if isinstance(error, RewardFailure) else repr(error)
-                failures.setdefault(name, []).append(f"{one.file}, line {one.line:,}: {cause}")
+                failures.setdefault(name, []).append(f"{each.file}, line {each.line:,}: {cause}")
         for name, causes in failures.items():
-            warning = (
+            self._reporter.say(
                 f"{name}: {len(causes)} of {mixer_source.count(name)} rewards failed and are left "
                 f"out. The first: {causes[0]:.600}"
             )
-            print(printable(warning), file=sys.stderr)
         return rewards
 
-    def _connect(self, name: str, source: RlSource, model: str, resources: ExitStack) -> None:
-        client = GymClient(
-            source.reward,
-            model,
-            timeout_seconds=source.timeout_seconds,
-            retries=source.retries,
-            connections=source.concurrency,
-        )
-        self._rewards[name] = lambda text, one: client(text, gym_request(one.row(), source))
-        self._threads[name] = ThreadPoolExecutor(source.concurrency, "feedline-gym")
-        resources.callback(self._threads[name].shutdown, wait=False, cancel_futures=True)
-        resources.callback(client.close)
+    def _start(self, source_name: str, completion: Any, record: Record) -> Callable[[], Any]:
+        """A call that gives the reward. A server is asked at once; others wait for that call."""
+        compute = partial(self._rewards[source_name], _completion_text(completion), record)
+        if source_name in self._pools:
+            return self._pools[source_name].submit(compute).result
+        return compute
+
+
+def _gym_reward(source: RlSource, model: str, resources: ExitStack) -> Reward:
+    client = GymClient(
+        source.reward,
+        model,
+        timeout_seconds=source.timeout_seconds,
+        retries=source.retries,
+        connections=source.concurrency,
+    )
+    resources.callback(client.close)
+    return lambda completion, record: client(completion, gym_request(record.row(), source))
 
 
 def _users_reward(recipe: Recipe, name: str, reward: str) -> Reward:
@@ -93,18 +106,18 @@ def _users_reward(recipe: Recipe, name: str, reward: str) -> Reward:
         inspect.signature(function).bind("", {})
     except TypeError as error:
         raise FeedlineError(f"{place}: it must take (completion, row): {error}.") from None
-    return lambda text, one: function(text, one.row())
+    return lambda completion, record: function(completion, record.row())
 
 
-def _built_in(source: RlSource, completion: str, one: Example) -> float:
-    return BUILT_IN[source.reward](completion, row_answer(one.row(), source))
+def _built_in(source: RlSource, completion: str, record: Record) -> float:
+    return BUILT_IN[source.reward](completion, row_answer(record.row(), source))
 
 
-def _text(completion: Any) -> str:
+def _completion_text(completion: Any) -> str:
     return completion if isinstance(completion, str) else completion[-1].get("content") or ""
 
 
-def _number(value: Any) -> float:
+def _checked_number(value: Any) -> float:
     if hasattr(value, "item"):  # a scalar of NumPy or torch
         value = value.item()
     if not isinstance(value, (float, numbers.Real)) or not abs(float(value)) <= _LARGEST_REWARD:

@@ -7,6 +7,7 @@ rewards, which is why nothing may read ahead here.
 """
 
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -60,7 +61,7 @@ class MixerGRPOTrainer(GRPOTrainer):
         self._mixer = mixer
         self._valid_sources = dict(sorted((valid_sources or {}).items()))
         self._step_sources: list[str] = []  # of each completion of the step, on all ranks
-        self._tally = Tally()
+        self._tally = Tally()  # of the steps since the last log
         self._latest_rewards: list[float] = []
         first_rows = _first_rows([*mixer._datasets.items(), *self._valid_sources.items()])
         self._blank_row = dict.fromkeys(key for row in first_rows for key in row)
@@ -72,7 +73,7 @@ class MixerGRPOTrainer(GRPOTrainer):
         super().__init__(model, reward_funcs, args, train_dataset=placeholder, **kwargs)
 
     def get_train_dataloader(self) -> Any:
-        return _Iterable(self._training_batches)
+        return _UnsizedBatches(self._training_batches)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         checkpoint = resume_from_checkpoint
@@ -90,14 +91,17 @@ class MixerGRPOTrainer(GRPOTrainer):
         """Score each row of `valid_sources`, leaving training's random numbers untouched."""
         if eval_dataset is not None or not self._valid_sources:
             return super().evaluate(eval_dataset, *args, **kwargs)
-        tally, device = Tally(), self.accelerator.device
+        tally = Tally()
+        device = self.accelerator.device
         self._model.eval()
         with torch.random.fork_rng([] if device.type == "cpu" else [device]), torch.no_grad():
             torch.manual_seed(self.args.seed + self.accelerator.process_index)
             for sources, rows in self._validation_batches():
                 self._prepare_inputs(rows)
                 tally.add(sources, self._latest_rewards[: len(sources)])
-        metrics = _named("valid_reward", tally.means()) | _named("valid_failed", tally.failures())
+        metrics = _prefixed("valid_reward", tally.means()) | _prefixed(
+            "valid_failed", tally.failures()
+        )
         aliases = {f"eval_{key}": value for key, value in metrics.items()}
         self.log(metrics)
         metrics |= aliases  # the names under which `metric_for_best_model` is looked up
@@ -108,9 +112,11 @@ class MixerGRPOTrainer(GRPOTrainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if self._tally.completions and self._model.training:
-            tally, self._tally = self._tally, Tally()
-            logs.update(_named("reward", tally.means()))
-            drawn, failures = self._mixer.drawn, tally.failures()
+            tally = self._tally
+            self._tally = Tally()
+            logs.update(_prefixed("reward", tally.means()))
+            drawn = self._mixer.drawn
+            failures = tally.failures()
             for name, size in self._mixer.sizes.items():
                 logs[f"prompts/{name}"] = tally.completions[name] // self._generations
                 logs[f"epochs/{name}"] = drawn[name] / size
@@ -131,14 +137,14 @@ class MixerGRPOTrainer(GRPOTrainer):
             if not (draws := next(self._mixer, None)):
                 return
             rows = [(draw.source, draw.item) for draw in draws]
-            self._step_sources, local = self._spread(rows, self._generations)
+            self._step_sources, local = self._share_out(rows, self._generations)
             yield from itertools.repeat(local, _passes_per_step(self.args))
 
     def _validation_batches(self) -> Iterator[tuple[list[str], list[Row]]]:
         """Each batch's sources, without those that pad the last, and this rank's rows."""
         generations = int(self.num_generations_eval or 0)
-        size, rest = divmod(self.args.eval_batch_size * self.args.world_size, generations)
-        if rest:
+        size, left_over = divmod(self.args.eval_batch_size * self.args.world_size, generations)
+        if left_over:
             raise FeedlineError(
                 f"per_device_eval_batch_size x ranks must be a multiple of the {generations} "
                 "generations of a prompt. Change it, or num_generations_eval."
@@ -147,10 +153,12 @@ class MixerGRPOTrainer(GRPOTrainer):
         rows = ((name, source[i]) for name, source in sources for i in range(len(source)))
         while batch := list(itertools.islice(rows, size)):
             padding = -len(batch) % self.args.world_size
-            names, local = self._spread(batch + batch[-1:] * padding, generations)
+            names, local = self._share_out(batch + batch[-1:] * padding, generations)
             yield names[: len(batch) * generations], local
 
-    def _spread(self, rows: list[tuple[str, Row]], generations: int) -> tuple[list[str], list[Row]]:
+    def _share_out(
+        self, rows: list[tuple[str, Row]], generations: int
+    ) -> tuple[list[str], list[Row]]:
         """The source of every completion, and the rows of this rank's completions."""
         # TRL takes the keys from a batch's first row, and looks for them in all.
         blank = self._blank_row | dict.fromkeys(key for _, row in rows for key in row)
@@ -171,10 +179,10 @@ class MixerGRPOTrainer(GRPOTrainer):
         return rewards
 
     def _feed_back(self) -> None:
-        step = Tally()
-        for tally in (step, self._tally):
-            tally.add(self._step_sources, self._latest_rewards)
-        self._mixer.feedback(step.means())
+        self._tally.add(self._step_sources, self._latest_rewards)
+        this_step = Tally()
+        this_step.add(self._step_sources, self._latest_rewards)
+        self._mixer.feedback(this_step.means())
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self.args.should_save:
@@ -198,7 +206,7 @@ class MixerGRPOTrainer(GRPOTrainer):
         self._mixer.load_state_dict(read_json(path))
 
 
-class _Iterable:
+class _UnsizedBatches:
     """Has no length and is no DataLoader, so the Trainer neither shards it nor reads ahead."""
 
     def __init__(self, start: Callable[[], Iterator[list[Row]]]) -> None:
@@ -217,8 +225,8 @@ def _updates_per_step(args: Any) -> int:
     return int(_passes_per_step(args) // args.gradient_accumulation_steps)
 
 
-def _named(group: str, values: Mapping[str, float]) -> dict[str, float]:
-    return {f"{group}/{name}": value for name, value in values.items()}
+def _prefixed(prefix: str, values: Mapping[str, float]) -> dict[str, float]:
+    return {f"{prefix}/{name}": value for name, value in values.items()}
 
 
 def _check_batches(mixer: Mixer, args: Any) -> None:
@@ -245,9 +253,10 @@ def _check_batches(mixer: Mixer, args: Any) -> None:
 
 
 def _check_checkpoints(args: Any) -> None:
-    updates, every = _updates_per_step(args), args.save_steps
-    if every < 1:
-        every = -(-args.max_steps * every // 1)  # a share of the run, rounded up
+    updates = _updates_per_step(args)
+    every = args.save_steps
+    if every < 1:  # a share of the run
+        every = math.ceil(args.max_steps * every)
     if args.max_steps % updates or (args.save_strategy == "steps" and every % updates):
         raise FeedlineError(
             f"Each batch of completions serves {updates} updates, and a checkpoint between them "

@@ -4,6 +4,7 @@
 `Loader` or `Mixer`, whose history is what `plan` and `trace` need to follow changes mid-run.
 """
 
+import json
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
@@ -16,6 +17,7 @@ from feedline.recipe.reading import MAX_RECIPE_BYTES, Recipe, mapping_recipe, pa
 from feedline.storage.versioned import read_versioned, write_json
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | Recipe
+RunKind = Literal["train", "rl"]  # the command, and the recipe's table that has its output_dir
 
 RUN_FILE = "run.json"
 STATE_FILE = "data_state.json"
@@ -24,9 +26,11 @@ _VERSION = 1
 
 
 class Run(msgspec.Struct, frozen=True):
+    """The content of `run.json`."""
+
     version: int
-    kind: Literal["train", "rl"]
-    folder: str
+    kind: RunKind
+    folder: str  # the recipe's, where its relative paths start
     tables: dict[str, Any]
 
 
@@ -36,14 +40,31 @@ def open_recipe(source: RecipeSource, settings: Iterable[str] = ()) -> Recipe:
         recipe = source
     elif isinstance(source, Mapping):
         recipe = mapping_recipe(source)
-    elif run := read_run(path := storage.as_path(source)):
-        recipe = Recipe(storage.join(path, RUN_FILE), run.folder, run.tables)
-    elif storage.is_folder(path):
-        raise FeedlineError(f"{path} is neither a recipe nor a run's folder (no {RUN_FILE}).")
     else:
-        content = storage.read_bytes(path, limit=MAX_RECIPE_BYTES)
-        recipe = parse_recipe(content, path, storage.parent(storage.absolute(path)))
+        recipe = _read_recipe(storage.as_path(source))
     return recipe.overridden(settings)
+
+
+def open_recipe_to_run(source: str, kind: RunKind, settings: Iterable[str] = ()) -> Recipe:
+    """As `open_recipe`, but a run's folder also becomes the recipe's `output_dir`.
+
+    A folder that was copied or moved still records the place that it came from, and training must
+    not go on there.
+    """
+    path = storage.absolute(storage.as_path(source))
+    if read_run(path):
+        quoted_path = json.dumps(path, ensure_ascii=False)
+        settings = [f"{kind}.output_dir={quoted_path}", *settings]
+    return open_recipe(source, settings)
+
+
+def _read_recipe(path: str) -> Recipe:
+    if run := read_run(path):
+        return Recipe(storage.join(path, RUN_FILE), run.folder, run.tables)
+    if storage.is_folder(path):
+        raise FeedlineError(f"{path} is neither a recipe nor a run's folder (no {RUN_FILE}).")
+    content = storage.read_bytes(path, limit=MAX_RECIPE_BYTES)
+    return parse_recipe(content, path, storage.parent(storage.absolute(path)))
 
 
 def read_run(folder: str) -> Run | None:
@@ -54,7 +75,7 @@ def read_run(folder: str) -> Run | None:
     return read_versioned(path, Run, _VERSION)
 
 
-def write_run(folder: str, kind: Literal["train", "rl"], recipe: Recipe) -> None:
+def write_run(folder: str, kind: RunKind, recipe: Recipe) -> None:
     write_json(storage.join(folder, RUN_FILE), Run(_VERSION, kind, recipe.folder, recipe.tables))
 
 

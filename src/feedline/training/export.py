@@ -14,7 +14,7 @@ from feedline.models.transformers_form import transformers_name, unexportable, w
 from feedline.storage.versioned import read_json, write_json
 from feedline.tokenizing.files import JSON_NAME, MODEL_NAMES
 from feedline.training.checkpoints import TOKENIZER_FOLDER, Checkpoint
-from feedline.training.saving import write_tensors
+from feedline.training.tensor_saving import write_tensors
 from feedline.training.weights import find_checkpoint
 
 _MARK = "feedline_version"

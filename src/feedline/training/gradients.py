@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from feedline.models.config import T5Config
 from feedline.models.network import Network
-from feedline.training.group import Group, World
-from feedline.training.layout import Layout
+from feedline.ranks.world import Subgroup, World
+from feedline.training.layout import ParallelLayout
 
 # Gradients start at multiples of this, and the norm is taken block by block: one long fp32 sum
 # would lose digits, and would make the result depend on the layout.
@@ -24,11 +24,11 @@ _BLOCK = 256
 @dataclass(frozen=True)
 class _Buffer:
     values: Tensor
-    holders: Group
+    holders: Subgroup
     counts_here: bool
 
 
-def names_by_holders(config: T5Config, layout: Layout) -> dict[tuple[int, ...], list[str]]:
+def names_by_holders(config: T5Config, layout: ParallelLayout) -> dict[tuple[int, ...], list[str]]:
     """Parameters' names, by the pipeline positions that hold them."""
     holders = defaultdict(list)
     for position in range(layout.pipeline):
@@ -43,12 +43,12 @@ def names_by_holders(config: T5Config, layout: Layout) -> dict[tuple[int, ...], 
 
 
 class Gradients:
-    def __init__(self, network: Network, layout: Layout, world: World) -> None:
+    def __init__(self, network: Network, layout: ParallelLayout, world: World) -> None:
         self._buffers = []
         # One order for all ranks, so that no two sums wait for each other.
         for positions, names in sorted(names_by_holders(network.config, layout).items()):
             ranks = [layout.rank(p, r) for p in positions for r in range(layout.replicas)]
-            group = world.group(ranks)
+            group = world.subgroup(ranks)
             if world.rank in ranks:
                 values = _attach_buffer([network.get_parameter(name) for name in names])
                 self._buffers.append(_Buffer(values, group, world.rank == ranks[0]))

@@ -1,41 +1,49 @@
-"""`feedline train`: plan the job, then be one of its ranks or start them all."""
+"""`feedline train`: plan the run, then be one of its ranks or start them all."""
 
-import contextlib
 import functools
 import threading
+from collections.abc import Sequence
 
+from feedline import storage
 from feedline.errors import require_extra
-from feedline.ranks import Launch, find_launch
+from feedline.ranks import Launch, find_launch, is_rank_zero
+from feedline.ranks.processes import run_ranks
+from feedline.ranks.signals import on_sigterm
 from feedline.recipe.reading import Recipe
-from feedline.training.checkpoints import Checkpoint
-from feedline.training.failures import ending_together, explained
-from feedline.training.job import Ending, Job, plan_job
-from feedline.training.processes import LocalRank, on_sigterm, run_ranks
+from feedline.reporting import Reporter
+from feedline.runs.ending import Ending
+from feedline.training.planning import TrainingPlan, plan_training
+
+SLOW_IMPORTS: Sequence[str] = ("feedline.training.loop", "torch.distributed.pipelining")
+
+_MEMORY_ADVICE = (
+    "The model or a microbatch does not fit in memory. Raise pipeline or microbatches in "
+    "[parallel], or set activation_checkpointing in [train]."
+)
 
 
-def train(recipe: Recipe) -> Ending:
+def train(recipe: Recipe, reporter: Reporter) -> Ending:
     require_extra("train", "feedline train")
     launch = find_launch()
-    job = plan_job(recipe, launch.world_size if launch else None)
-    if job.resume_from and (done := Checkpoint(job.resume_from).manifest.steps) >= job.train.steps:
-        return Ending(done, job.resume_from, interrupted=False)
-    if launch or job.layout.world_size == 1:
-        return _be_rank(job, launch)
-    return run_ranks(job.layout.world_size, functools.partial(_be_rank, job))[0]
+    plan = plan_training(recipe, launch.world_size if launch else None)
+    if plan.steps_done >= plan.train.steps:
+        return Ending(plan.steps_done, plan.folder.latest_checkpoint, interrupted=False)
+    if is_rank_zero():
+        storage.check_writable(plan.folder.path)
+    if launch or plan.layout.world_size == 1:
+        return train_as_rank(plan, reporter, launch)
+    work = functools.partial(train_as_rank, plan, reporter)
+    return run_ranks(plan.layout.world_size, work, SLOW_IMPORTS)[0]
 
 
-def _be_rank(job: Job, seat: Launch | LocalRank | None) -> Ending:
+def train_as_rank(plan: TrainingPlan, reporter: Reporter, launch: Launch | None) -> Ending:
     asked_to_stop = threading.Event()
-    with on_sigterm(asked_to_stop.set), explained():
-        from feedline.training.group import join_world
-        from feedline.training.loop import run_job
+    with on_sigterm(asked_to_stop.set):
+        # Importing torch takes seconds, and a SIGTERM meanwhile must be noted too.
+        from feedline.ranks.world import join_world, share_cores
+        from feedline.training.loop import run_training
 
-        world = join_world(seat)
-        with contextlib.ExitStack() as stack:
-            if isinstance(seat, Launch):
-                stack.enter_context(ending_together(seat, world.store()))
-            with explained():
-                ending = run_job(job, world, asked_to_stop)
-                world.barrier()
-        world.leave()
-        return ending
+        share_cores(launch)
+        with join_world(launch, reporter, memory_advice=_MEMORY_ADVICE) as world:
+            rank_zero_reporter = reporter if world.rank == 0 else Reporter()
+            return run_training(plan, world, rank_zero_reporter, asked_to_stop)

@@ -9,25 +9,25 @@ from torch import Tensor
 from feedline.models.config import T5Config
 from feedline.models.network import Network
 from feedline.order.hashing import derive_key, subkeys
+from feedline.ranks.world import World
 from feedline.recipe.training import TrainTable
 from feedline.training.checkpoints import Checkpoint
 from feedline.training.gradients import Gradients
-from feedline.training.group import World
-from feedline.training.layout import Layout, Shapes
+from feedline.training.layout import BatchShape, ParallelLayout
 from feedline.training.optimizer import AdamW
 from feedline.training.pipeline import Batch, Pipeline
 from feedline.training.stage import Arithmetic
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StepResult:
     """Of the global batch, and the same on every rank."""
 
     loss: float  # the mean over target tokens
     grad_norm: float  # before clipping
 
     @property
-    def finite(self) -> bool:
+    def is_finite(self) -> bool:
         return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
 
 
@@ -35,24 +35,28 @@ class Learner:
     def __init__(
         self,
         config: T5Config,
-        layout: Layout,
-        shapes: Shapes,
+        layout: ParallelLayout,
+        batch_shape: BatchShape,
         train: TrainTable,
         seed: int,
         world: World,
     ) -> None:
-        self._train, self._seed, self._world = train, seed, world
-        position, self._replica = layout.place(world.rank)
+        self._train = train
+        self._seed = seed
+        self._world = world
+        self._replica = layout.replica_of(world.rank)
+        position = layout.position_of(world.rank)
         arithmetic = Arithmetic(train.precision, train.activation_checkpointing)
         with world.device:
             self.network = Network(config, layout.layers_at(position)).to(arithmetic.dtype)
-        self.pipeline = Pipeline(self.network, layout, shapes, arithmetic, world)
+        self.pipeline = Pipeline(self.network, layout, batch_shape, arithmetic, world)
         self._gradients = Gradients(self.network, layout, world)
         self.optimizer = AdamW(self.network, train)
-        self._replicas = [
-            world.group([layout.rank(each, replica) for replica in range(layout.replicas)])
+        replicas_by_position = [
+            world.subgroup([layout.rank(each, replica) for replica in range(layout.replicas)])
             for each in range(layout.pipeline)
-        ][position]
+        ]
+        self._replicas = replicas_by_position[position]
 
     def tensors(self) -> dict[str, Tensor]:
         """All that a checkpoint needs from this rank."""
@@ -64,22 +68,22 @@ class Learner:
             tensor.copy_(checkpoint.read(name, tensor.shape))
         self.optimizer.updates = checkpoint.manifest.updates
 
-    def compute_gradients(self, batch: Batch, step: int) -> Outcome:
+    def compute_gradients(self, batch: Batch, step: int) -> StepResult:
         """`batch` is this replica's slice. Afterwards every copy has the whole gradient."""
         rows = len(batch["labels"])
-        keys = subkeys(
-            derive_key(self._seed, "dropout", step), np.arange(rows) + self._replica * rows
-        )
+        rows_in_global_batch = np.arange(rows) + self._replica * rows
+        dropout_keys = subkeys(derive_key(self._seed, "dropout", step), rows_in_global_batch)
         own_tokens = float(np.count_nonzero(batch["loss_mask"]))
         (tokens,) = self._world.sum_numbers(own_tokens, among=self._replicas)
-        weight = 1 / max(1, tokens)
+        loss_scale = 1 / max(1, tokens)
         self._gradients.clear()
-        loss = float(self.pipeline.backward(batch, keys, weight).double().sum()) * weight
+        row_losses = self.pipeline.backward(batch, dropout_keys, loss_scale)
         self._gradients.sum_copies()
-        loss, squared_norm = self._world.sum_numbers(loss, self._gradients.squared_norm_share())
-        return Outcome(loss, math.sqrt(squared_norm))
+        own_loss = float(row_losses.double().sum()) * loss_scale
+        loss, squared_norm = self._world.sum_numbers(own_loss, self._gradients.squared_norm_share())
+        return StepResult(loss, math.sqrt(squared_norm))
 
-    def update(self, outcome: Outcome, step: int) -> None:
-        if 0 < self._train.clip_norm < outcome.grad_norm:
-            self._gradients.scale(self._train.clip_norm / outcome.grad_norm)
+    def update(self, result: StepResult, step: int) -> None:
+        if 0 < self._train.clip_norm < result.grad_norm:
+            self._gradients.scale(self._train.clip_norm / result.grad_norm)
         self.optimizer.update(step)

@@ -15,110 +15,122 @@ import torch
 from feedline.errors import FeedlineError, InputError
 from feedline.loading.loader import Loader
 from feedline.models.network import Network, initial_value
+from feedline.ranks.world import World
+from feedline.reporting import Reporter
+from feedline.runs.ending import Ending
+from feedline.runs.folder import RunWriter, check_same_checkpoint, start_writing
+from feedline.training.checkpoint_saving import save_checkpoint
 from feedline.training.checkpoints import Checkpoint
-from feedline.training.folder import RunFolder, open_folder
-from feedline.training.group import World
-from feedline.training.job import Ending, Job
-from feedline.training.learner import Learner, Outcome
+from feedline.training.learner import Learner, StepResult
 from feedline.training.optimizer import learning_rate
 from feedline.training.pipeline import Batch
-from feedline.training.progress import Progress
+from feedline.training.planning import TrainingPlan
 from feedline.training.validation import open_validation, validate
 from feedline.training.weights import open_weights
 
+Metrics = dict[str, Any]  # a line of metrics.jsonl
 
-def run_job(job: Job, world: World, asked_to_stop: threading.Event) -> Ending:
-    replica = job.layout.place(world.rank)[1]
-    progress = Progress(job.train.steps, enabled=world.rank == 0)
+
+def run_training(
+    plan: TrainingPlan, world: World, reporter: Reporter, asked_to_stop: threading.Event
+) -> Ending:
+    replica = plan.layout.replica_of(world.rank)
     with contextlib.ExitStack() as stack:
-        stack.callback(progress.clear)
-        loader = stack.enter_context(
-            Loader(job.recipe, rank=replica, world_size=job.layout.replicas)
-        )
-        if (validation := open_validation(job, replica)) is not None:
+        loader = Loader(plan.recipe, rank=replica, world_size=plan.layout.replicas)
+        stack.enter_context(loader)
+        validation = open_validation(plan, replica)
+        if validation is not None:
             stack.enter_context(validation)
-        progress.say(_describe(job, world))
-        if validation is None and job.train.eval_every and job.train.eval_steps:
-            progress.say("No validation: no source has a sample for it. See split in [data].")
-        learner = _start_learner(job, world, loader, progress)
-        folder = stack.enter_context(open_folder(job, loader, world))
-        loop = _Loop(job, world, learner, loader, validation, folder, progress, asked_to_stop)
+        reporter.say(_describe(plan, world))
+        if validation is None and plan.train.validates:
+            reporter.say("No validation: no source has a sample for it. See split in [data].")
+        learner = _start_learner(plan, world, loader, reporter)
+        writer = None
+        if world.rank == 0:
+            writing = start_writing(plan.folder, loader.step, loader.state_dict())
+            writer = stack.enter_context(writing)
+        rank_zeros_checkpoint = world.from_rank_zero(plan.folder.latest_checkpoint)
+        check_same_checkpoint(plan.folder, world.rank, rank_zeros_checkpoint)
+        loop = _Loop(
+            plan=plan,
+            world=world,
+            learner=learner,
+            loader=loader,
+            validation=validation,
+            writer=writer,
+            reporter=reporter,
+            asked_to_stop=asked_to_stop,
+            latest_checkpoint=plan.folder.latest_checkpoint,
+        )
         return loop.run()
 
 
-def _describe(job: Job, world: World) -> str:
-    layout, split = job.layout, job.config.encoder.layers
+def _describe(plan: TrainingPlan, world: World) -> str:
+    layout = plan.layout
     with torch.device("meta"):
-        size = sum(p.numel() for p in Network(job.config, range(job.config.depth)).parameters())
-    text = f"Training {size:,} parameters in {job.train.precision} on {world.device.type}"
+        whole_model = Network(plan.config, range(plan.config.depth))
+    size = sum(parameter.numel() for parameter in whole_model.parameters())
+    text = f"Training {size:,} parameters in {plan.train.precision} on {world.device.type}"
     if layout.pipeline > 1:
-        sizes = [f"{len(s)}{'e' if s.start < split else 'd'}" for s in layout.stages]
+        sizes = [
+            f"{len(stage)}{'e' if stage.start < plan.config.encoder.layers else 'd'}"
+            for stage in layout.stages
+        ]
         text += f"; {len(sizes)} stages of {' '.join(sizes)} layers, {layout.schedule}"
     return f"{text}; {layout.replicas} replica(s), {layout.microbatches} microbatch(es)"
 
 
-def _start_learner(job: Job, world: World, loader: Loader, progress: Progress) -> Learner:
-    learner = Learner(job.config, job.layout, job.shapes, job.train, job.seed, world)
-    if job.resume_from:
-        progress.say(f"Resuming from {job.resume_from}")
-        checkpoint = Checkpoint(job.resume_from)
+def _start_learner(plan: TrainingPlan, world: World, loader: Loader, reporter: Reporter) -> Learner:
+    """On a resume, this also takes `loader` to the checkpoint's step."""
+    learner = Learner(plan.config, plan.layout, plan.batch_shape, plan.train, plan.seed, world)
+    if plan.folder.latest_checkpoint:
+        reporter.say(f"Resuming from {plan.folder.latest_checkpoint}")
+        checkpoint = Checkpoint(plan.folder.latest_checkpoint)
         loader.load_state_dict(checkpoint.manifest.data_state)
         learner.restore(checkpoint)
-    elif job.pretrained:
-        learner.network.fill(open_weights(job.pretrained).read)
+    elif plan.pretrained:
+        learner.network.fill(open_weights(plan.pretrained).read)
     else:
-        learner.network.fill(functools.partial(initial_value, job.config, job.seed))
+        learner.network.fill(functools.partial(initial_value, plan.config, plan.seed))
     return learner
 
 
-def _crossed(every: int, before: int, after: int) -> bool:
-    """Skipped steps can jump over a multiple."""
-    return every > 0 and after // every > before // every
-
-
-@dataclass(frozen=True)
+@dataclass
 class _Loop:
-    job: Job
+    plan: TrainingPlan
     world: World
     learner: Learner
     loader: Loader
     validation: Loader | None
-    folder: RunFolder
-    progress: Progress
-    asked_to_stop: threading.Event
+    writer: RunWriter | None  # on rank 0
+    reporter: Reporter
+    asked_to_stop: threading.Event  # this rank
+    latest_checkpoint: str | None
+    stopping: bool = False  # some rank was asked to, and all ranks know
+    has_unsaved_steps: bool = False
 
     def run(self) -> Ending:
-        train, loader = self.job.train, self.loader
-        saved, unsaved, stop = self.job.resume_from, False, False
-        values: dict[str, Any] = {}
-        while loader.step < train.steps and not stop:
-            started = time.perf_counter()
-            if (batch := self._next_batch(saved)) is None:
-                self.progress.say("The data has reached its max_epochs.")
+        last_metrics = None
+        while self.loader.step < self.plan.train.steps and not self.stopping:
+            started_at = time.perf_counter()
+            batch = self._next_batch()
+            if batch is None:
+                self.reporter.say("The data has reached its max_epochs.")
                 break
-            values, stop = self._step(batch, started)
-            if _crossed(train.eval_every, batch["step"], loader.step):
-                values |= self._validate(feed_back=True)
-            self.folder.record(values)
-            self.progress.step(values)
-            self.progress.validation(values)
-            unsaved = not _crossed(train.save_every, batch["step"], loader.step)
-            if not unsaved:
-                saved = self.folder.save(self.learner)
-        interrupted = stop and loader.step < train.steps
-        if values and "valid_loss" not in values and not interrupted:
-            # No feedback from this extra one, or a run that is extended would take other data.
-            self.folder.amend(values, last := self._validate(feed_back=False))
-            self.progress.validation(values | last)
-        if unsaved:
-            saved = self.folder.save(self.learner)
-        return Ending(loader.step, saved, interrupted)
+            last_metrics = self._train_on(batch, started_at)
+            self._after_step(last_metrics)
+        interrupted = self.stopping and self.loader.step < self.plan.train.steps
+        if last_metrics and "valid_loss" not in last_metrics and not interrupted:
+            self._validate_at_end(last_metrics)
+        if self.has_unsaved_steps:
+            self._save()
+        return Ending(self.loader.step, self.latest_checkpoint, interrupted)
 
-    def _next_batch(self, saved: str | None) -> Batch | None:
+    def _next_batch(self) -> Batch | None:
         try:
             return next(self.loader, None)
         except InputError as error:
-            if saved is None:
+            if self.latest_checkpoint is None:
                 raise
             step = self.loader.step
             raise FeedlineError(
@@ -126,66 +138,108 @@ class _Loop:
                 f"as it is, pass over this step with skip_steps = [[{step}, {step + 1}]] in [data]."
             ) from None
 
-    def _step(self, batch: Batch, started: float) -> tuple[dict[str, Any], bool]:
-        """The step's metrics, and whether any rank was asked to stop."""
-        step, waited = int(batch["step"]), time.perf_counter() - started
+    def _train_on(self, batch: Batch, started_at: float) -> Metrics:
+        data_seconds = time.perf_counter() - started_at
+        step = int(batch["step"])
         self._check_ids(batch)
-        outcome = self.learner.compute_gradients(batch, step)
-        values: dict[str, Any] = {
+        result = self.learner.compute_gradients(batch, step)
+        metrics: Metrics = {
             "step": step,
-            "loss": outcome.loss,
-            "grad_norm": outcome.grad_norm,
-            "lr": learning_rate(self.job.train, step),
+            "loss": result.loss,
+            "grad_norm": result.grad_norm,
+            "lr": learning_rate(self.plan.train, step),
         }
-        if not outcome.finite:
-            self.folder.record(values)
-            raise self._non_finite(outcome, step)
-        self.learner.update(outcome, step)
-        totals = self._totals(batch, waited)
-        seconds = time.perf_counter() - started
-        values["tokens_per_second"] = round(totals.pop("tokens") / seconds, 1)
-        values["seconds/step"] = round(seconds, 6)
-        values["seconds/data"] = round(totals.pop("waited") / self.world.size, 6)
-        stop = totals.pop("stop") > 0
-        return values | {key: round(count) for key, count in totals.items()}, stop
+        if not result.is_finite:
+            if self.writer:
+                self.writer.metrics.write(metrics)
+                self.writer.publish_progress(self.loader.state_dict())
+            self.world.barrier()  # no rank ends the run before that is written
+            raise self._not_finite_error(result, step)
+        self.learner.update(result, step)
+        self.has_unsaved_steps = True
 
-    def _totals(self, batch: Batch, waited: float) -> dict[str, float]:
-        """Sums over the ranks. A replica's rows are counted by one of its ranks."""
-        rows = {"tokens": batch["encoder_mask"].sum() + np.count_nonzero(batch["loss_mask"])}
+        own = self._count_rows(batch) | {
+            "waited": data_seconds,
+            "stop": self.asked_to_stop.is_set(),
+        }
+        sums = dict(zip(own, self.world.sum_numbers(*own.values()), strict=True))
+        self.stopping = sums.pop("stop") > 0
+        seconds = time.perf_counter() - started_at
+        metrics["tokens_per_second"] = round(sums.pop("tokens") / seconds, 1)
+        metrics["seconds/step"] = round(seconds, 6)
+        metrics["seconds/data"] = round(sums.pop("waited") / self.world.size, 6)
+        return metrics | {key: round(count) for key, count in sums.items()}
+
+    def _count_rows(self, batch: Batch) -> dict[str, float]:
+        """Every rank of a replica has its rows, so only the one that has their loss counts them."""
+        counts = {"tokens": batch["encoder_mask"].sum() + np.count_nonzero(batch["loss_mask"])}
         if "input_cut" in batch:
-            rows["truncated/inputs"] = np.count_nonzero(batch["input_cut"])
-            rows["truncated/targets"] = np.count_nonzero(batch["target_cut"])
-        own = {key: float(count) * self.learner.pipeline.has_loss for key, count in rows.items()}
-        own |= {"waited": waited, "stop": self.asked_to_stop.is_set()}
-        return dict(zip(own, self.world.sum_numbers(*own.values()), strict=True))
+            counts["truncated/inputs"] = np.count_nonzero(batch["input_cut"])
+            counts["truncated/targets"] = np.count_nonzero(batch["target_cut"])
+        if not self.learner.pipeline.has_loss:
+            return dict.fromkeys(counts, 0.0)
+        return {key: float(count) for key, count in counts.items()}
 
-    def _validate(self, feed_back: bool) -> dict[str, float]:
+    def _after_step(self, metrics: Metrics) -> None:
+        """Validate and save if it is time. The validation's losses are added to `metrics`."""
+        train = self.plan.train
+        step = metrics["step"]
+        figures = (
+            f"loss {metrics['loss']:.4f}  grad norm {metrics['grad_norm']:.3g}"
+            f"  lr {metrics['lr']:.2e}  {metrics['tokens_per_second']:,.0f} tokens/s"
+        )
+        self.reporter.step(step, train.steps, metrics["seconds/step"], figures)
+        if self._is_due(train.eval_every, step):
+            metrics |= self._validate(step, feed_back=True)
+        if self.writer:
+            self.writer.metrics.write(metrics)
+        if self._is_due(train.save_every, step):
+            self._save()
+
+    def _is_due(self, every: int, step: int) -> bool:
+        """Whether `step` took the run to a multiple of `every`, or with skipped steps past one."""
+        return every > 0 and self.loader.step // every > step // every
+
+    def _validate_at_end(self, last_metrics: Metrics) -> None:
+        # No feedback from this extra one, or a run that is extended would take other data.
+        losses = self._validate(last_metrics["step"], feed_back=False)
+        if self.writer:
+            self.writer.metrics.amend(last_metrics, losses)
+
+    def _validate(self, step: int, feed_back: bool) -> Metrics:
         if self.validation is None:
             return {}
         overall, by_source = validate(self.learner.pipeline, self.validation, self.world)
         if feed_back and math.isfinite(overall):
             self.loader.feedback(by_source)
-        return {"valid_loss": overall} | {f"valid_loss/{k}": v for k, v in by_source.items()}
+        shown = ", ".join(f"{name} {loss:.4f}" for name, loss in by_source.items())
+        self.reporter.say(f"step {step:,}  validation loss: {shown}")
+        named = {f"valid_loss/{name}": loss for name, loss in by_source.items()}
+        return {"valid_loss": overall} | named
+
+    def _save(self) -> None:
+        self.latest_checkpoint = save_checkpoint(self.plan, self.learner, self.loader, self.writer)
+        self.has_unsaved_steps = False
 
     def _check_ids(self, batch: Batch) -> None:
-        size = self.job.config.vocab_size
+        vocab_size = self.plan.config.vocab_size
         for tokens in (batch["encoder_tokens"], batch["labels"]):
-            if len(wrong := tokens[(tokens < 0) | (tokens >= size)]):
+            wrong = tokens[(tokens < 0) | (tokens >= vocab_size)]
+            if len(wrong):
                 raise FeedlineError(
                     f"Step {batch['step']} holds the token id {wrong[0]:,}, and the vocabulary has "
-                    f"{size:,}. Was the data prepared with another tokenizer? "
-                    + self._trace(batch["step"])
+                    f"{vocab_size:,}. Was the data prepared with another tokenizer? "
+                    + self._how_to_trace(batch["step"])
                 )
 
-    def _non_finite(self, outcome: Outcome, step: int) -> FeedlineError:
-        self.folder.note_data_state()
-        self.world.barrier()  # no rank ends the run before that is written
+    def _not_finite_error(self, result: StepResult, step: int) -> FeedlineError:
         return FeedlineError(
-            f"At step {step} the loss is {outcome.loss:.4g} and the gradient norm "
-            f"{outcome.grad_norm:.4g}, so the run stopped without using that step. Lower lr, or "
+            f"At step {step} the loss is {result.loss:.4g} and the gradient norm "
+            f"{result.grad_norm:.4g}, so the run stopped without using that step. Lower lr, or "
             f"pass over it with skip_steps = [[{step}, {step + 1}]] in [data], and run again. "
-            + self._trace(step)
+            + self._how_to_trace(step)
         )
 
-    def _trace(self, step: int) -> str:
-        return f"To see its data:\n  feedline trace {shlex.quote(self.job.folder)} --step {step}"
+    def _how_to_trace(self, step: int) -> str:
+        folder = shlex.quote(self.plan.folder.path)
+        return f"To see its data:\n  feedline trace {folder} --step {step}"

@@ -4,19 +4,19 @@ import numpy as np
 
 from feedline.loading.loader import Loader
 from feedline.loading.sources import NoSamplesError
-from feedline.training.group import World
-from feedline.training.job import Job
+from feedline.ranks.world import World
 from feedline.training.pipeline import Pipeline
+from feedline.training.planning import TrainingPlan
 
 
-def open_validation(job: Job, replica: int) -> Loader | None:
+def open_validation(plan: TrainingPlan, replica: int) -> Loader | None:
     """None if the recipe has no validation data or asks for none."""
-    if not (job.train.eval_every and job.train.eval_steps):
+    if not plan.train.validates:
         return None
-    limit = job.train.eval_steps * job.shapes.batch_size
+    limit = plan.train.eval_steps * plan.batch_shape.batch_size
     try:
         return Loader(
-            job.recipe, rank=replica, world_size=job.layout.replicas, split="valid", limit=limit
+            plan.recipe, rank=replica, world_size=plan.layout.replicas, split="valid", limit=limit
         )
     except NoSamplesError:
         return None
@@ -24,12 +24,18 @@ def open_validation(job: Job, replica: int) -> Loader | None:
 
 def validate(pipeline: Pipeline, loader: Loader, world: World) -> tuple[float, dict[str, float]]:
     """The mean loss of a target token over all sources, and in each. The same on every rank."""
-    totals = np.zeros((2, len(loader.sources)))  # summed losses, and tokens
+    own_losses = np.zeros(len(loader.sources))
+    own_tokens = np.zeros(len(loader.sources))
     for batch in loader:
-        losses = pipeline.evaluate(batch).cpu().numpy()
+        row_losses = pipeline.evaluate(batch).cpu().numpy()
         if pipeline.has_loss:
-            np.add.at(totals[0], batch["source"], losses)
-            np.add.at(totals[1], batch["source"], np.count_nonzero(batch["loss_mask"], axis=1))
-    sums, tokens = world.sum_numbers(*totals[0]), world.sum_numbers(*totals[1])
-    by_source = zip(loader.sources, sums, tokens, strict=True)
-    return sum(sums) / sum(tokens), {name: loss / n for name, loss, n in by_source if n}
+            np.add.at(own_losses, batch["source"], row_losses)
+            np.add.at(own_tokens, batch["source"], np.count_nonzero(batch["loss_mask"], axis=1))
+    losses = world.sum_numbers(*own_losses)
+    tokens = world.sum_numbers(*own_tokens)
+    by_source = {
+        name: loss / count
+        for name, loss, count in zip(loader.sources, losses, tokens, strict=True)
+        if count
+    }
+    return sum(losses) / sum(tokens), by_source

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 from feedline import storage
 from feedline.errors import FeedlineError, require_extra
 from feedline.models.pretrained import Pretrained
+from feedline.runs.checkpoints import MANIFEST_FILE, latest_checkpoint
 from feedline.runs.files import read_run
-from feedline.training.checkpoints import MANIFEST, Checkpoint, complete_checkpoints
+from feedline.training.checkpoints import Checkpoint
 
 if TYPE_CHECKING:
     from feedline.models.t5 import T5
@@ -14,15 +15,16 @@ if TYPE_CHECKING:
 
 def find_checkpoint(source: str) -> Checkpoint | None:
     """The checkpoint at `source`, or the latest of the run there. None if it is neither."""
-    if (run := read_run(source)) is None:
-        return Checkpoint(source) if storage.exists(storage.join(source, MANIFEST)) else None
+    run = read_run(source)
+    if run is None:
+        return Checkpoint(source) if storage.exists(storage.join(source, MANIFEST_FILE)) else None
     if run.kind != "train":
         raise FeedlineError(
             f"{source} is a run of `feedline {run.kind}`, which saves its models in transformers' "
             "own form. Load one with transformers."
         )
-    if folders := complete_checkpoints(source):
-        return Checkpoint(folders[-1])
+    if latest := latest_checkpoint(source):
+        return Checkpoint(latest)
     raise FeedlineError(f"{source} has no checkpoint yet. Let the run reach step save_every.")
 
 

@@ -1,16 +1,14 @@
-"""Writing a checkpoint from all ranks, through torch.distributed.checkpoint.
+"""Writing the tensors of all ranks, through torch.distributed.checkpoint.
 
 torch decides which rank writes each tensor: one copy of each, spread evenly. Its own writers store
 pickles on a file system; this one stores safetensors and JSON, on S3 too.
 """
 
-import contextlib
 import dataclasses
 import os
-import tempfile
 import warnings
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -26,50 +24,35 @@ from torch.futures import Future
 
 from feedline import storage
 from feedline.errors import FeedlineError
-from feedline.training.checkpoints import Stored
+from feedline.training.checkpoints import StoredTensor
 
 
 def write_tensors(path: str, tensors: dict[str, Tensor]) -> None:
     """One safetensors file, durable and published in one step."""
-    with _staged(path) as staged:
+    with storage.staged(path) as staged:
         try:
             save_file(tensors, staged, metadata={"format": "pt"})
         except SafetensorError as error:
             raise FeedlineError(f"Could not write {path}: {error}") from None
 
 
-@contextlib.contextmanager
-def _staged(path: str) -> Iterator[str]:
-    beside = None if storage.is_remote(path) else storage.parent(path)
-    if beside:
-        os.makedirs(beside, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".feedline-", dir=beside) as folder:
-        yield (staged := os.path.join(folder, "tensors"))
-        if beside is None:
-            storage.copy_file(staged, path)
-            return
-        # safetensors makes its files private, whatever the umask. A plain one shows the right mode.
-        with open(os.path.join(folder, "plain"), "wb") as plain, open(staged, "rb") as file:
-            os.chmod(staged, os.fstat(plain.fileno()).st_mode)
-            os.fsync(file.fileno())
-        os.replace(staged, path)
-
-
 def save_tensors(
-    folder: str, tensors: Mapping[str, Tensor], publish: Callable[[dict[str, Stored]], None]
+    folder: str, tensors: Mapping[str, Tensor], commit: Callable[[dict[str, StoredTensor]], None]
 ) -> None:
-    """Called by every rank. Rank 0 calls `publish` once all tensors of all ranks are stored."""
+    """Called by every rank. Rank 0 calls `commit` once all tensors of all ranks are stored."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            save(dict(tensors), storage_writer=_Writer(folder, publish))
+            save(dict(tensors), storage_writer=_Writer(folder, commit))
     except CheckpointException as failure:
-        raise next(iter(failure.failures.values()))[0] from None
+        first_error, _traceback = next(iter(failure.failures.values()))
+        raise first_error from None
 
 
 class _Writer(StorageWriter):
-    def __init__(self, folder: str, publish: Callable[[dict[str, Stored]], None]) -> None:
-        self._folder, self._publish = folder, publish
+    def __init__(self, folder: str, commit: Callable[[dict[str, StoredTensor]], None]) -> None:
+        self._folder = folder
+        self._commit = commit
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         return [
@@ -78,10 +61,12 @@ class _Writer(StorageWriter):
         ]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        tensors, results = {}, []
+        tensors = {}
+        results = []
         for item in plan.items:
-            tensors[item.index.fqn] = tensor = torch.as_tensor(planner.resolve_data(item)).cpu()
-            stored = Stored(plan.storage_data, zlib.crc32(tensor.numpy().data))
+            tensor = torch.as_tensor(planner.resolve_data(item)).cpu()
+            tensors[item.index.fqn] = tensor
+            stored = StoredTensor(plan.storage_data, zlib.crc32(tensor.numpy().data))
             results.append(WriteResult(item.index, tensor.nbytes, stored))
         if tensors:
             write_tensors(storage.join(self._folder, plan.storage_data), tensors)
@@ -90,7 +75,7 @@ class _Writer(StorageWriter):
         return written
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        self._publish({each.index.fqn: each.storage_data for rank in results for each in rank})
+        self._commit({each.index.fqn: each.storage_data for rank in results for each in rank})
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return plan

@@ -1,0 +1,104 @@
+"""The trainer of `feedline rl`. TRL's complaints about a recipe's settings become messages.
+
+TRL judges some settings when it is built, some when it builds the optimizer, and some only in the
+first step. Any later error is not about them, and passes unchanged.
+"""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from safetensors import SafetensorError
+from transformers import PrinterCallback
+from transformers.utils.logging import disable_progress_bar
+from trl.trainer.grpo_config import GRPOConfig
+
+from feedline.errors import FeedlineError
+from feedline.mixing.mixer import Mixer
+from feedline.rl.checkpoints import SAVING_FOLDER
+from feedline.rl.prompts import Prompts
+from feedline.rl.scoring import Scorer
+from feedline.rl.trainer import MixerGRPOTrainer
+
+
+class _RecipeTrainer(MixerGRPOTrainer):
+    _has_asked_for_data = False
+    _has_taken_a_step = False
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().train(*args, **kwargs)
+        except (ValueError, TypeError, ImportError) as error:
+            if self._has_asked_for_data:
+                raise
+            raise FeedlineError(f"TRL cannot start. Check [rl.trl]: {error}") from None
+
+    def _training_batches(self) -> Iterator[Any]:
+        self._has_asked_for_data = True
+        yield from super()._training_batches()
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            loss = super().training_step(*args, **kwargs)  # type: ignore[no-untyped-call]
+        except ValueError as error:
+            if self._has_taken_a_step:
+                raise
+            raise FeedlineError(f"TRL cannot take a step. Check [rl.trl]: {error}") from None
+        self._has_taken_a_step = True
+        return loss
+
+    def _get_output_dir(self, trial: Any) -> str:
+        return os.path.join(str(self.args.output_dir), SAVING_FOLDER)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        """On a full disk each library raises an error of its own type, and none names a path."""
+        try:
+            super()._save_checkpoint(model, trial)
+        except (OSError, RuntimeError, SafetensorError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise FeedlineError(
+                f"Could not save a checkpoint in {self._get_output_dir(trial)}: {cause}\n"
+                "If the disk is full, make room. The same command resumes from the one before."
+            ) from None
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """TRL's would replace the README.md of whatever folder is the run's."""
+        if self.args.push_to_hub:
+            super().create_model_card(*args, **kwargs)
+
+
+def build_trainer(
+    *,
+    place: str,
+    model: str,
+    tokenizer: Any,
+    scorer: Scorer,
+    config: GRPOConfig,
+    mixer: Mixer,
+    valid_sources: Mapping[str, Prompts],
+) -> MixerGRPOTrainer:
+    """Loads the model. `place` is what messages call the recipe."""
+    try:
+        trainer = _RecipeTrainer(
+            model,
+            scorer,
+            config,
+            mixer=mixer,
+            valid_sources=valid_sources,
+            processing_class=tokenizer,
+        )
+    except (ValueError, TypeError, ImportError, RuntimeError) as error:
+        raise FeedlineError(f"{place}: TRL cannot start with it: {error}") from None
+    trainer.remove_callback(PrinterCallback)
+    return trainer
+
+
+def quieten_libraries() -> None:
+    disable_progress_bar()
+    logging.getLogger("trl.trainer.grpo_trainer").addFilter(_is_news)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """`Scorer` has already reported a failed reward, in one line and with its cause."""
+    return "All reward functions returned None" not in str(record.msg)
