@@ -9,8 +9,8 @@ from support.training import write_project, write_tokenizer
 
 import feedline
 from feedline import FeedlineError
-from feedline.loading.span_corruption import span_corruption
-from feedline.loading.vocabulary import plain_vocabulary
+from feedline.loading.objectives.span_corruption import span_corruption
+from feedline.loading.objectives.vocabulary import plain_vocabulary
 from feedline.order.hashing import subkeys
 from feedline.runs.files import open_recipe
 from feedline.tokenizing.reference import load_tokenizer

@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from feedline.cli.terminal import print_line
 from feedline.errors import FeedlineError, printable
+from feedline.reporting import Reporter
 
 if TYPE_CHECKING:
-    from feedline.tracing.plan import Forecast, RunPlan
+    from feedline.tracing.plan import RunPlan
 
 _SHOWN_DOCUMENTS = 8
 
@@ -21,6 +23,13 @@ State = Annotated[
     typer.Option(metavar="FILE", help="A saved state_dict() as JSON, to follow changes mid-run."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+class _Remarks(Reporter):
+    """Remarks go to stderr, so that stdout holds the result alone."""
+
+    def say(self, text: str) -> None:
+        print_line(text, file=sys.stderr)
 
 
 def plan(
@@ -47,43 +56,39 @@ def plan(
     import msgspec
 
     from feedline.cli.plot import save_plot
+    from feedline.tracing.opening import open_for_tracing
+    from feedline.tracing.plan import Forecast
 
-    forecast = _forecast(source, steps, state)
+    forecast = Forecast(open_for_tracing(source, state, _Remarks()), steps)
     if plot is not None:
         save_plot(forecast.curves(), plot)
     summary = forecast.summary()
     if as_json:
-        print(json.dumps(msgspec.to_builtins(summary)))
+        print_line(json.dumps(msgspec.to_builtins(summary)))
     else:
         _print_plan(summary)
 
 
-def _forecast(source: str, steps: int | None, state: str | None) -> "Forecast":
-    from feedline.tracing.opening import open_for_looking
-    from feedline.tracing.plan import Forecast
-
-    if _is_rl(source):
-        from feedline.tracing.rl_trace import open_mixer
-
-        mixer, usual_steps = open_mixer(source, state)
-        return Forecast(mixer._mix, steps or usual_steps, None)
-    opened = open_for_looking(source, state, _note)
-    return Forecast(opened.mix, steps or opened.usual_steps(), opened.data.sample_tokens)
-
-
 def _print_plan(summary: "RunPlan") -> None:
-    print(f"{summary.steps:,} steps of {summary.batch_size:,} samples\n")
-    lines = [("source", "size (samples)", "share", "samples drawn", "tokens drawn", "epochs")]
+    print_line(f"{summary.steps:,} steps of {summary.batch_size:,} samples")
+    print_line()
+    table = [("source", "size (samples)", "share", "samples drawn", "tokens drawn", "epochs")]
     for source in summary.sources:
-        size, samples = f"{source.size:,}", f"{source.samples:,}"
-        tokens = "-" if source.tokens is None else f"{source.tokens:,}"
-        share, epochs = f"{source.share:.2%}", f"{source.epochs:,.2f}"
-        lines.append((printable(source.name), size, share, samples, tokens, epochs))
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for name, *numbers in lines:
-        print(name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), sep="  ")
+        table.append(
+            (
+                printable(source.name),  # its width is that of what is shown
+                f"{source.size:,}",
+                f"{source.share:.2%}",
+                f"{source.samples:,}",
+                "-" if source.tokens is None else f"{source.tokens:,}",
+                f"{source.epochs:,.2f}",
+            )
+        )
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for name, *numbers in table:
+        print_line("  ".join([name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:])]))
     for warning in summary.warnings:
-        print(f"Warning: {printable(warning)}")
+        print_line(f"Warning: {warning}")
 
 
 def trace(
@@ -115,71 +120,39 @@ def trace(
       feedline trace runs/t5 --step 48112
       feedline trace recipe.toml --state state.json --file part-07.jsonl --line 31
     """
-    if step is not None and (file, line, steps) == (None, None, None):
-        result = _trace_step(source, step, state)
-        print(json.dumps(result) if as_json else _trace_text(result))
-    elif step is None and file is not None and line is not None:
-        found = _steps_with(source, file, line, steps, state)
+    from feedline.tracing.opening import open_for_tracing
+    from feedline.tracing.trace import VERSION, steps_with, trace_step
+
+    remarks = _Remarks()
+    if step is not None and file is None and line is None and steps is None:
+        result = trace_step(open_for_tracing(source, state, remarks), step, remarks)
         if as_json:
-            print(json.dumps({"version": 1, "file": file, "line": line, "steps": found}))
+            print_line(json.dumps(result))
         else:
-            where = f"{printable(file)}, line {line:,}"
-            print(f"{where}: in {'steps' if found else 'no step'}", *found)
+            _print_step(result)
+    elif step is None and file is not None and line is not None:
+        found = steps_with(open_for_tracing(source, state, remarks), file, line, steps, remarks)
+        if as_json:
+            print_line(json.dumps({"version": VERSION, "file": file, "line": line, "steps": found}))
+        elif found:
+            print_line(f"{file}, line {line:,}: in steps {' '.join(map(str, found))}")
+        else:
+            print_line(f"{file}, line {line:,}: in no step")
     else:
         raise FeedlineError("Give either --step N, or --file PATH and --line N.")
 
 
-def _trace_step(source: str, step: int, state: str | None) -> dict[str, Any]:
-    from feedline.tracing.opening import open_for_looking
-    from feedline.tracing.trace import trace_step
-
-    if _is_rl(source):
-        from feedline.tracing import rl_trace
-
-        return rl_trace.trace_step(source, step, state)
-    return trace_step(open_for_looking(source, state, _note), step, _note)
-
-
-def _steps_with(
-    source: str, file: str, line: int, steps: int | None, state: str | None
-) -> list[int]:
-    from feedline.tracing.opening import open_for_looking
-    from feedline.tracing.trace import steps_with
-
-    if _is_rl(source):
-        from feedline.tracing import rl_trace
-
-        found = rl_trace.steps_with(source, file, line, state)
-        return [step for step in found if steps is None or step < steps]
-    return steps_with(open_for_looking(source, state, _note), file, line, steps, _note)
-
-
-def _trace_text(result: dict[str, Any]) -> str:
-    lines = [f"Step {result['step']:,}"]
+def _print_step(result: dict[str, Any]) -> None:
+    print_line(f"Step {result['step']:,}")
     for number, row in enumerate(result["rows"]):
-        lines.append(f"row {number}: {row['source']}, epoch {row['epoch']}, sample {row['sample']}")
+        print_line(f"row {number}: {row['source']}, epoch {row['epoch']}, sample {row['sample']}")
         for entry in row["documents"][:_SHOWN_DOCUMENTS]:
             origin = f"{entry['file']}, line {entry['line']}" if entry["file"] else "no origin"
-            lines.append(f"  {origin} (document {entry['document']} of {entry['dataset']})")
+            print_line(f"  {origin} (document {entry['document']} of {entry['dataset']})")
         if (more := len(row["documents"]) - _SHOWN_DOCUMENTS) > 0:
-            lines.append(f"  and {more:,} more; --json lists all")
+            print_line(f"  and {more:,} more; --json lists all")
         if row["text"]:
-            lines.append(f"  | {row['text']}")
-    return "\n".join(map(printable, lines))
-
-
-def _is_rl(source: str) -> bool:
-    from feedline import storage
-    from feedline.runs.files import open_recipe, read_run
-
-    if run := read_run(storage.as_path(source)):
-        return run.kind == "rl"
-    tables = open_recipe(source).tables
-    return "rl" in tables and "data" not in tables
-
-
-def _note(text: str) -> None:
-    print(printable(text), file=sys.stderr)
+            print_line(f"  | {row['text']}")
 
 
 def register(app: typer.Typer) -> None:

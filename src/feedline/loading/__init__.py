@@ -1,1 +1,1 @@
-"""Batches of token windows: objectives, read-ahead, plan and trace."""
+"""`Loader`: the samples of a recipe, made into batches by an objective and read ahead."""

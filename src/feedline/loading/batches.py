@@ -9,82 +9,101 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import FeedlineError
-from feedline.loading.fetching import Wanted
-from feedline.loading.sources import Data
+from feedline.loading.opening import OpenSplit
+from feedline.loading.step_rows import StepRows
 from feedline.mixing.arguments import mix_arguments
 from feedline.mixing.mix import Mix
-from feedline.mixing.planner import Plan
+from feedline.mixing.row_plans import RowPlan
 from feedline.mixing.rules import check_rules
-from feedline.mixing.state import Source
+from feedline.mixing.state import SourceIdentity
 from feedline.order.hashing import derive_key
 from feedline.recipe.reading import Recipe
 
 Batch = dict[str, Any]
 
+_ZERO_IN_PADDING = {"loss_mask", "source", "input_cut", "target_cut"}
 
-class TrainBatches:
-    def __init__(self, data: Data) -> None:
-        self.data = data
+
+class BatchBuilder:
+    """For training: the sources in the recipe's mix."""
+
+    pass_samples: int | None = None  # training has no passes
+
+    def __init__(self, split: OpenSplit) -> None:
+        self.split = split
 
     def new_mix(self, recipe: Recipe, *, run_code: bool = True) -> Mix:
-        table, sources = self.data.table, self.data.identities()
+        """Without `run_code`, a policy of the user's is not imported."""
+        table = self.split.table
+        sources = self.split.identities()
         sizes = {name: source.size for name, source in sources.items()}
-        arguments = mix_arguments(recipe, table, self.data.sources, run_code=run_code)
+        arguments = mix_arguments(recipe, table, self.split.sources, run_code=run_code)
         try:
             rules = check_rules(sizes, table.batch_size, skip_steps=table.skip_steps, **arguments)
         except FeedlineError as error:
             raise FeedlineError(f"{recipe.name}: {error}") from None
-        return Mix(sources, self.data.settings(), rules)
+        return Mix(sources, self.split.settings(), rules)
 
-    def wanted(self, mix: Mix, plan: Plan, step: int) -> Wanted:
-        row = step - plan.rows.first_step
-        source = mix.places[plan.source[row]]
+    def rows(self, mix: Mix, plan: RowPlan, step: int) -> StepRows:
+        index = step - plan.first_step
+        source = mix.places[plan.source[index]]
         if len(mix.names) > len(mix.present) and (source < 0).any():
+            dropped = mix.names[plan.source[index][source.argmin()]]
             raise FeedlineError(
-                f'Step {step:,} drew from "{mix.names[plan.source[row][source.argmin()]]}", which '
-                "the recipe no longer has. Bring it back, with weight 0, to read that step."
+                f'Step {step:,} drew from "{dropped}", which the recipe no longer has. '
+                "Bring it back, with weight 0, to read that step."
             )
-        return Wanted(step, source, plan.epoch[row].copy(), plan.sample[row].copy(), len(source))
+        # Copies, since the user may change a batch and the plan may serve this step again.
+        epoch = plan.epoch[index].copy()
+        sample = plan.sample[index].copy()
+        return StepRows(step, source, epoch, sample, len(source))
 
-    def build(self, wanted: Wanted, rows: Any) -> Batch:
-        step, source, epoch, sample, _ = wanted
-        arrays = self.data.objective.arrays(rows, source, epoch, sample)
-        return {"step": step, **arrays, "source": source, "epoch": epoch, "sample": sample}
+    def build(self, rows: StepRows, samples: Any) -> Batch:
+        return {
+            "step": rows.step,
+            **self.split.objective.arrays(samples, rows),
+            "source": rows.source,
+            "epoch": rows.epoch,
+            "sample": rows.sample,
+        }
 
 
-class PassBatches(TrainBatches):
+class PassBuilder(BatchBuilder):
     """Each sample once. Padding rows repeat the last sample's tokens, under a zero mask."""
 
-    def __init__(self, data: Data, split: str, limit: int | None) -> None:
-        super().__init__(data)
-        self._split = split
-        self._sizes = [min(size, limit or size) for size in data.samples.sizes]
+    pass_samples: int
+
+    def __init__(self, split: OpenSplit, limit: int | None) -> None:
+        super().__init__(split)
+        self._sizes = [min(size, limit or size) for size in split.samples.sizes]
         self._bounds = np.cumsum([0, *self._sizes])
-        self.samples = int(self._bounds[-1])
-        self.steps = -(-self.samples // data.table.batch_size)
+        self.pass_samples = sum(self._sizes)
 
     def new_mix(self, recipe: Recipe, *, run_code: bool = True) -> Mix:
-        size = self.data.table.batch_size
-        rows = self.steps * size
-        fingerprint = derive_key(*self.data.sources, *self._sizes, *self.data.fingerprints)
-        settings = self.data.settings() | {
-            "kind": f"Loader of the {self._split} split",
+        name = self.split.name
+        batch_size = self.split.table.batch_size
+        padded_samples = self.pass_samples + -self.pass_samples % batch_size
+        fingerprints = [source.fingerprint or "" for source in self.split.identities().values()]
+        fingerprint = derive_key(*self.split.sources, *self._sizes, *fingerprints)
+        settings = self.split.settings() | {
+            "kind": f"Loader of the {name} split",
             "shuffle": "none",
-            "batch_size": size,
+            "batch_size": batch_size,
         }
-        rules = check_rules({self._split: rows}, size, max_epochs=1)
-        return Mix({self._split: Source(rows, f"{fingerprint:016x}")}, settings, rules)
+        rules = check_rules({name: padded_samples}, batch_size, max_epochs=1)
+        return Mix({name: SourceIdentity(padded_samples, f"{fingerprint:016x}")}, settings, rules)
 
-    def wanted(self, mix: Mix, plan: Plan, step: int) -> Wanted:
-        places = plan.sample[step - plan.rows.first_step]
-        real = int((places < self.samples).sum())
-        places = np.minimum(places, self.samples - 1)
+    def rows(self, mix: Mix, plan: RowPlan, step: int) -> StepRows:
+        places = plan.sample[step - plan.first_step]  # among all samples, end to end
+        real_rows = int((places < self.pass_samples).sum())
+        places = np.minimum(places, self.pass_samples - 1)
         source = self._bounds.searchsorted(places, "right") - 1
-        return Wanted(step, source, np.zeros_like(places), places - self._bounds[source], real)
+        sample = places - self._bounds[source]
+        return StepRows(step, source, np.zeros_like(sample), sample, real_rows)
 
-    def build(self, wanted: Wanted, rows: Any) -> Batch:
-        batch = super().build(wanted, rows)
-        for key in batch.keys() & {"loss_mask", "source", "input_cut", "target_cut"}:
-            batch[key][wanted.real :] = 0
-        batch["sample"][wanted.real :] = -1
+    def build(self, rows: StepRows, samples: Any) -> Batch:
+        batch = super().build(rows, samples)
+        for key in batch.keys() & _ZERO_IN_PADDING:
+            batch[key][rows.real_rows :] = 0
+        batch["sample"][rows.real_rows :] = -1
         return batch

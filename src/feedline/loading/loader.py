@@ -1,25 +1,24 @@
 """`Loader`: a recipe's batches, for one data-parallel rank."""
 
-import copy
 import importlib.util
-import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from feedline.errors import FeedlineError, require_extra
-from feedline.loading.batches import Batch, PassBatches, TrainBatches
-from feedline.loading.feeds import Direct, Fetched, ReadAhead
-from feedline.loading.sources import open_data
-from feedline.mixing.checks import check_divides, data_parallel_ranks, whole
-from feedline.mixing.mix import Mix
-from feedline.mixing.state import parse_state
+from feedline.loading.batches import Batch, BatchBuilder, PassBuilder
+from feedline.loading.opening import open_split
+from feedline.loading.read_ahead.readers import ReadSettings
+from feedline.loading.stream import BatchStream
+from feedline.mixing.checks import check_divides, check_int, data_parallel_ranks
 from feedline.recipe.data import SplitName
 from feedline.runs.files import RecipeSource, open_recipe
 from feedline.storage.sizes import parse_bytes
 
 if TYPE_CHECKING:
-    from feedline.loading.torch_views import MegatronSamples, TorchBatches
-    from feedline.loading.workers import WorkerLink
+    from feedline.loading.megatron_samples import MegatronSamples
+    from feedline.loading.torch_batches import TorchBatches
+
+_DEFAULT_READ_AHEAD = "1G"
 
 
 class Loader:
@@ -47,92 +46,67 @@ class Loader:
         self.rank, self.world_size = data_parallel_ranks(rank, world_size, "Loader")
         if limit is not None and split == "train":
             raise FeedlineError("limit is for the valid and test splits. Use max_epochs to train.")
-        limit = None if limit is None else whole(limit, "limit", 1)
+        if limit is not None:
+            limit = check_int(limit, "limit", 1)
         recipe = open_recipe(recipe)
-        data = open_data(recipe, split)
-        self.sources = list(data.sources)
-        self.batch_size = data.table.batch_size
+        opened = open_split(recipe, split)
+        self.sources = list(opened.sources)
+        self.batch_size = opened.table.batch_size
         check_divides(self.batch_size, self.world_size)
-        self._objective = data.objective
-        self._batches = TrainBatches(data) if split == "train" else PassBatches(data, split, limit)
-        self._reads_ahead = data.samples.remote or data.table.read_ahead is not None
-        self._limit_bytes = parse_bytes(str(data.table.read_ahead or "1G"), "read_ahead")
-        self._stride = 1  # a DataLoader's worker serves only every so many steps
-        self._workers: WorkerLink | None = None
-        self._feed: Fetched | None = None
-        self._use(self._batches.new_mix(recipe))
+        limit_bytes = parse_bytes(str(opened.table.read_ahead or _DEFAULT_READ_AHEAD), "read_ahead")
+        settings = ReadSettings(self.rank, self.world_size, limit_bytes)
+        builder = BatchBuilder(opened) if split == "train" else PassBuilder(opened, limit)
+        self._stream = BatchStream(builder, builder.new_mix(recipe), settings)
+        self._objective = opened.objective  # SHIM
 
     @property
     def step(self) -> int:
         """The number of the next batch."""
-        return self._mix.unskipped(self._mix.step)
+        return self._stream.step
 
     def __len__(self) -> int:
-        if not isinstance(self._batches, PassBatches):
+        if self._stream.pass_steps is None:
             raise TypeError(
                 "only the valid and test splits have a length; "
                 "for a torch DataLoader, pass loader.as_torch() and batch_size=None"
             )
-        return self._batches.steps
+        return self._stream.pass_steps
 
     def __bool__(self) -> bool:
         return True
 
     def __iter__(self) -> "Loader":
-        if isinstance(self._batches, PassBatches) and self.step >= len(self):
-            self.load_state_dict(self._mix.state(0))
+        self._stream.restart_finished_pass()
         return self
 
     def __next__(self) -> Batch:
-        step = self._mix.upcoming()
-        if step is None:
-            self.close()
-            raise StopIteration
-        try:
-            batch = (self._running_feed() if self._reads_ahead else self._direct).get(step)
-        except BaseException:
-            self.close()  # the step is not consumed, so the next call reads it afresh
-            raise
-        self._mix.consume(step)
-        self._pass_over(self._stride - 1)
-        return batch
+        return next(self._stream)
 
     def batch(self, step: int) -> Batch:
         """This rank's batch at any step; under a policy, at any past one. Moves nothing."""
-        self._check_past()
-        return self._direct.get(self._mix.require(step))
+        return self._stream.batch(step)
 
     def feedback(self, values: Mapping[str, Any]) -> None:
         """Give the policy JSON values to see from the next step on; the same on every rank."""
-        self._mix.feedback(values)
+        self._stream.mix.feedback(values)
 
     def state_dict(self, step: int | None = None) -> dict[str, Any]:
         """The state from which `step` comes next; by default, the step after the last one taken.
 
         It is plain JSON values, the same on every rank.
         """
-        self._check_past()
-        if step is None and self._workers and self._workers.start >= 0:
-            raise FeedlineError(
-                "DataLoader workers are serving this Loader, so it cannot know how far you are. "
-                'Ask for state_dict(step=batch["step"] + 1) with the last batch that you used.'
-            )
-        return self._mix.state(step)
+        return self._stream.state(step)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state, which may have had other sources, shares, batch size and ranks."""
-        mix = self._mix.branch()
-        mix.load(parse_state(state))
-        self._use(mix)
-        if self._workers:
-            self._workers.note_load()
+        self._stream.load(state)
 
     def as_torch(self) -> "TorchBatches":
         """An `IterableDataset` of these batches as tensors, for `DataLoader(batch_size=None)`."""
         _require_torch()
-        from feedline.loading.torch_views import TorchBatches
+        from feedline.loading.torch_batches import TorchBatches
 
-        return TorchBatches(self)
+        return TorchBatches(self._stream)
 
     def as_megatron(self, samples: int | None = None) -> "MegatronSamples":
         """A map-style dataset of all ranks' rows by global sample number, with Megatron's keys.
@@ -141,15 +115,13 @@ class Loader:
         fill a greater length.
         """
         _require_torch()
-        from feedline.loading.torch_views import MegatronSamples
+        from feedline.loading.megatron_samples import MegatronSamples
 
-        return MegatronSamples(self, samples)
+        return MegatronSamples(self._stream, samples)
 
     def close(self) -> None:
         """Stop reading ahead and free its memory. Asking for a batch starts it again."""
-        if self._feed is not None:
-            self._stop_feed()
-            self._feed = None
+        self._stream.close()
 
     def __enter__(self) -> "Loader":
         return self
@@ -157,46 +129,10 @@ class Loader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_feed": None, "_stop_feed": None}
 
-    def _check_past(self) -> None:
-        if self._workers and self._workers.other_past:
-            raise FeedlineError(
-                "A StatefulDataLoader restored its workers to a run whose mix has changed, and "
-                "this Loader does not know that past. Before you make the DataLoader, also call "
-                "loader.load_state_dict, with the state that it took at the last change."
-            )
-
-    def _use(self, mix: Mix) -> None:
-        self.close()
-        self._mix = mix
-        self._direct = Direct(self._batches, mix, (self.rank, self.world_size), self._limit_bytes)
-
-    def _running_feed(self) -> Fetched:
-        if self._feed is None or not self._feed.is_ours():
-            self.close()
-            common = self._batches, self._mix, (self.rank, self.world_size), self._limit_bytes
-            feed = Fetched(*common) if self._mix.rules.policy else ReadAhead(*common, self._stride)
-            self._feed, self._stop_feed = feed, weakref.finalize(self, feed.close)
-        return self._feed
-
-    def _pass_over(self, steps: int) -> None:
-        for _ in range(steps):
-            if (step := self._mix.upcoming()) is not None:
-                self._mix.consume(step)
-
-    def _for_worker(self, workers: int) -> "Loader":
-        """An independent copy that serves every `workers`-th step from here on."""
-        if self._mix.rules.policy:
-            raise FeedlineError(
-                "A policy must see every step and its feedback in one process, so it cannot run "
-                "in DataLoader workers. Use num_workers=0."
-            )
-        worker = copy.copy(self)
-        worker._use(self._mix.branch())
-        worker._stride, worker._workers = workers, None
-        return worker
+def stream_of(loader: Loader) -> BatchStream:
+    """The way in for feedline's other packages, which need more than users are promised."""
+    return loader._stream
 
 
 def _require_torch() -> None:

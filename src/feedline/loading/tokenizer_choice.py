@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from feedline import storage
 from feedline.errors import FeedlineError
 from feedline.recipe.data import DataTable
 from feedline.recipe.reading import Recipe
+from feedline.storage.locating import locate
 from feedline.tokens.meta import Meta, TokenizerInfo
 
 if TYPE_CHECKING:
@@ -24,22 +24,22 @@ class TokenizerChoice:
         if self._recorded:
             self._check_agreement(*self._recorded[0])
 
-    def _check_agreement(self, first: Meta, usual: TokenizerInfo) -> None:
+    def _check_agreement(self, first: Meta, first_info: TokenizerInfo) -> None:
         for meta, info in self._recorded:
-            if info.digest != usual.digest:
+            if info.digest != first_info.digest:
                 raise FeedlineError(
                     f"{self._recipe.name}: the sources have different tokenizers: "
-                    f"{_described(first, usual)}, and {_described(meta, info)}. "
+                    f"{_described(first, first_info)}, and {_described(meta, info)}. "
                     "Prepare them with the same one."
                 )
-        if self._table.tokenizer and self.load().digest != usual.digest:
+        if self._table.tokenizer and self.load().digest != first_info.digest:
             raise FeedlineError(
                 f'{self._recipe.name}: tokenizer = "{self._table.tokenizer}" is not that of the '
-                f"data: {_described(first, usual)}. Remove the key, or correct it."
+                f"data: {_described(first, first_info)}. Remove the key, or correct it."
             )
 
     @property
-    def known(self) -> bool:
+    def is_known(self) -> bool:
         return bool(self._table.tokenizer or self._recorded)
 
     @property
@@ -64,6 +64,7 @@ class TokenizerChoice:
         return next(iter(stated), None)
 
     def eod_id(self) -> int:
+        """The stated end token, or else that of the tokenizer that the recipe names."""
         eod_id = self.find_eod_id()
         if eod_id is None and self._table.tokenizer:
             eod_id = self.load().eos_id
@@ -76,8 +77,7 @@ class TokenizerChoice:
 
     def _location(self) -> str:
         if name := self._table.tokenizer:
-            path = self._recipe.resolve(name)
-            return path if storage.exists(path) or storage.is_folder(path) else name
+            return locate(name, self._recipe.folder, "The tokenizer").path
         if self._recorded:
             return self._recorded[0][0].tokenizer_path
         raise FeedlineError(

@@ -45,7 +45,8 @@ def mix_arguments(
 
 
 def _policy(recipe: Recipe, keys: MixKeys, run_code: bool) -> Policy | None:
-    name, options = keys.policy, keys.policy_options
+    name = keys.policy
+    options = keys.policy_options
     if name is None:
         if options:
             raise FeedlineError(f"{recipe.name}: policy_options is given, but no policy.")

@@ -15,7 +15,8 @@ Weight = int | float | Fraction | Decimal
 _MAX_JSON_DEPTH = 64
 
 
-def whole(value: Any, what: str, least: int | None = 0, most: int | None = None) -> int:
+def check_int(value: Any, what: str, least: int | None = 0, most: int | None = None) -> int:
+    """`value` as an int, if it is a whole number within the bounds. `what` names it in errors."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -29,7 +30,7 @@ def whole(value: Any, what: str, least: int | None = 0, most: int | None = None)
     return number
 
 
-def known(values: Any, names: Collection[str], what: str) -> Mapping[str, Any]:
+def check_source_names(values: Any, names: Collection[str], what: str) -> Mapping[str, Any]:
     """`values`, if it is a mapping whose keys are all sources."""
     if not isinstance(values, Mapping):
         raise FeedlineError(f"{what} must map source names to numbers, and is {values!r}.")
@@ -44,7 +45,7 @@ def known(values: Any, names: Collection[str], what: str) -> Mapping[str, Any]:
 def exact_weights(weights: Any, names: Collection[str], what: str) -> dict[str, Fraction]:
     """A weight for every name, 0 where none is given. A float is read as it prints: 0.7 is 7/10."""
     exact = dict.fromkeys(names, Fraction(0))
-    for name, weight in known(weights, names, what).items():
+    for name, weight in check_source_names(weights, names, what).items():
         try:
             number = weight.item() if hasattr(weight, "item") else weight
             valid = not isinstance(number, bool) and math.isfinite(number) and number >= 0
@@ -64,8 +65,8 @@ def exact_weights(weights: Any, names: Collection[str], what: str) -> dict[str, 
 def exact_counts(counts: Any, names: Collection[str], batch_size: int, what: str) -> dict[str, int]:
     """A count for every name, 0 where none is given, that together fill one batch."""
     exact = dict.fromkeys(names, 0)
-    for name, count in known(counts, names, what).items():
-        exact[name] = whole(count, f'{what}: the count for "{name}"')
+    for name, count in check_source_names(counts, names, what).items():
+        exact[name] = check_int(count, f'{what}: the count for "{name}"')
     if (total := sum(exact.values())) != batch_size:
         raise FeedlineError(
             f"{what}: the counts sum to {total}, and must sum to the batch size, {batch_size} "
@@ -95,15 +96,19 @@ def plain_json(value: Any, what: str, depth: int = 0) -> Any:
 
 
 def data_parallel_ranks(rank: int | None, world_size: int | None, owner: str) -> tuple[int, int]:
-    if (rank is None) != (world_size is None) and (rank or world_size not in (None, 1)):
+    """The rank and the world size. They may be left out only by a process that runs alone."""
+    only_one_given = (rank is None) != (world_size is None)
+    alone = not rank and world_size in (None, 1)
+    if only_one_given and not alone:
         raise FeedlineError(f"{owner} needs both rank and world_size, or neither.")
     if world_size is None and (launch := find_launch()) and launch.world_size > 1:
         raise FeedlineError(
             f"This is one of {launch.world_size} launched processes, and {owner} cannot know which "
             "of them are data-parallel. Pass rank= and world_size= (0 and 1 for whole batches)."
         )
-    world_size = whole(1 if world_size is None else world_size, "world_size", 1)
-    return whole(0 if rank is None else rank, "rank", 0, world_size - 1), world_size
+    world_size = check_int(1 if world_size is None else world_size, "world_size", 1)
+    rank = check_int(0 if rank is None else rank, "rank", 0, world_size - 1)
+    return rank, world_size
 
 
 def check_divides(batch_size: int, world_size: int) -> None:

@@ -1,127 +1,124 @@
-"""What every step drew, run-length coded. All cursors follow from it by arithmetic."""
+"""What every step drew, run-length coded. All cursors follow from it by arithmetic.
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
-from operator import add, sub
+A source's cursor is the number of draws that it has given. Sources are numbers here: places in
+the sorted list of every name that the run has had.
+"""
+
+from collections.abc import Iterator
+from operator import add, attrgetter, sub
 
 import msgspec
 import numpy as np
 
+from feedline.mixing.step_ranges import StepRange, StepRanges
 from feedline.order.permutation import Ints
-from feedline.order.shares import Weights, share_counts, shares_of
+from feedline.order.shares import Weights, shares_of
 
 # Positions are int64, and this leaves room to add two of them.
 MAX_DRAWS = 1 << 61
-_SEARCHES = 4096  # at once; each holds a cursor for every source
+_SEARCHES_AT_ONCE = 4096  # each holds a cursor for every source
 
-
-class Stretch(msgspec.Struct, frozen=True, eq=False, gc=False):
-    """Steps with one batch size and one set of weights. It lasts until the next one starts."""
-
-    step: int
-    batch_size: int
-    weights: Weights
-    phase_draws: int  # made under these weights before this stretch
-    origin: tuple[int, ...]  # the cursors, less the shares of those draws
-    first_draw: int
-    refills: tuple[tuple[int, int], ...] = ()  # (source, count), drawn within its last step
-    refill_step: int | None = None
-
-    def cursors(self, steps: Sequence[int]) -> Ints:
-        """(len(steps), sources): each source's draws before each step, refills aside."""
-        draws = [self.phase_draws + (step - self.step) * self.batch_size for step in steps]
-        return share_counts(self.weights, draws) + self.origin
-
-    def draws_before(self, step: int) -> int:
-        return self.first_draw + (step - self.step) * self.batch_size
-
-    def steps_of(self, source: int, positions: Ints, stop: int) -> Ints:
-        """For each position, the last step before `stop` whose cursor has not passed it."""
-        low, high = np.full_like(positions, self.step), np.full_like(positions, stop)
-        while (high - low > 1).any():
-            middle = (low + high) // 2
-            passed = self.cursors(middle.tolist())[:, source] > positions
-            low, high = np.where(passed, low, middle), np.where(passed, middle, high)
-        return low
+_first_step = attrgetter("step")
+_first_draw = attrgetter("first_draw")
 
 
 class History:
-    """Sources are numbers here: places in the sorted list of every name that the run has had."""
+    """The last range has no end of its own: its owner knows how many steps it holds."""
 
-    def __init__(self, sources: int, stretches: Sequence[Stretch] = ()) -> None:
+    def __init__(self, sources: int) -> None:
         self.sources = sources
-        self.stretches = list(stretches)
+        self.ranges = StepRanges()
 
     def before(self, step: int) -> "History":
         """A copy that knows only the steps before `step`."""
-        count = bisect_left(self.stretches, step, key=lambda stretch: stretch.step)
-        return History(self.sources, self.stretches[:count])
+        past = History(self.sources)
+        past.ranges = self.ranges.head(self.ranges.count_up_to(step - 1, _first_step))
+        return past
 
-    def following(self, step: int, batch_size: int, weights: Weights) -> Stretch:
-        """The stretch that would serve `step`, the first step that the history lacks."""
+    def next_range(self, step: int, batch_size: int, weights: Weights) -> StepRange:
+        """The range that would serve `step`, the first step that the history lacks.
+
+        That is the last range, if nothing changes.
+        """
         phase_draws = 0
-        if self.stretches and (last := self.stretches[-1]).weights == weights:
+        if step and self.ranges.last.weights == weights:
+            last = self.ranges.last
             if last.batch_size == batch_size and not last.refills:
                 return last
-            phase_draws = last.phase_draws + (step - last.step) * last.batch_size
-        cursors = self._cursors(step)
+            phase_draws = last.phase_draws_before(step)
+        cursors = self.cursor_list(step)
         origin = map(sub, cursors, shares_of(weights, phase_draws)) if phase_draws else cursors
-        return Stretch(step, batch_size, weights, phase_draws, tuple(origin), sum(cursors))
+        return StepRange(
+            step=step,
+            batch_size=batch_size,
+            phase_draws=phase_draws,
+            first_draw=sum(cursors),
+            weights=weights,
+            origin=tuple(origin),
+        )
 
-    def extend(self, stretch: Stretch) -> None:
-        if not self.stretches or stretch is not self.stretches[-1]:
-            self.stretches.append(stretch)
+    def extend(self, steps: StepRange) -> None:
+        """Go on with a range that `next_range` gave."""
+        if not self.ranges or steps is not self.ranges.last:
+            self.ranges.append(steps)
 
     def add_refill(self, step: int, source: int, count: int) -> None:
-        """`step` is the last known one, and so ends its stretch."""
-        last = self.stretches[-1]
+        """`step` is the last known one, and so ends its range."""
+        last = self.ranges.last
         refills = (*last.refills, (source, count))
-        self.stretches[-1] = msgspec.structs.replace(last, refills=refills, refill_step=step)
+        self.ranges.last = msgspec.structs.replace(last, refills=refills, refill_step=step)
 
-    def stretch_at(self, step: int) -> tuple[Stretch, int | None]:
-        """The stretch that holds `step`, and the next one's first step."""
-        if step >= self.stretches[-1].step:
-            return self.stretches[-1], None
-        number = bisect_right(self.stretches, step, key=lambda stretch: stretch.step)
-        return self.stretches[number - 1], self.stretches[number].step
+    def range_at(self, step: int) -> StepRange:
+        last = self.ranges.last
+        if step >= last.step:
+            return last
+        return self.ranges[self.ranges.count_up_to(step, _first_step) - 1]
+
+    def next_change(self, step: int, known_steps: int) -> int:
+        """The step at which the range that holds `step` ends."""
+        if step >= self.ranges.last.step:
+            return known_steps
+        return self.ranges[self.ranges.count_up_to(step, _first_step)].step
 
     def cursors(self, step: int) -> Ints:
         """Each source's draws before `step`, which is at most one past the last known step."""
-        return np.array(self._cursors(step), np.int64)
+        return np.array(self.cursor_list(step), np.int64)
 
-    def _cursors(self, step: int) -> list[int]:
-        # Without NumPy: restoring a policy's history comes here once for each of its steps.
+    def cursor_list(self, step: int) -> list[int]:
+        """`cursors` without NumPy, whose cost for a call would count once for each range."""
         if step == 0:
             return [0] * self.sources
-        stretch, _ = self.stretch_at(step - 1)
-        draws = stretch.phase_draws + (step - stretch.step) * stretch.batch_size
-        cursors = list(map(add, stretch.origin, shares_of(stretch.weights, draws)))
-        if stretch.refill_step == step - 1:
-            for source, count in stretch.refills:
-                cursors[source] += count
+        steps = self.range_at(step - 1)
+        shares = shares_of(steps.weights, steps.phase_draws_before(step))
+        cursors = list(map(add, steps.origin, shares))
+        for source, count in steps.refills_at(step - 1):
+            cursors[source] += count
         return cursors
 
     def draws_before(self, step: int) -> int:
         """The sum of `cursors(step)`, without working out the shares."""
         if step == 0:
             return 0
-        stretch, _ = self.stretch_at(step - 1)
-        refills = stretch.refills if stretch.refill_step == step - 1 else ()
-        return stretch.draws_before(step) + sum(count for _, count in refills)
+        steps = self.range_at(step - 1)
+        return steps.draws_before(step) + sum(count for _, count in steps.refills_at(step - 1))
 
-    def steps_of_positions(self, source: int, positions: Ints, steps: int) -> Iterator[int]:
-        """The step that made each of a source's draws, given in rising order and within `steps`."""
-        starts = [stretch.step for stretch in self.before(steps).stretches] + [steps]
+    def steps_of_positions(self, source: int, positions: Ints, known_steps: int) -> Iterator[int]:
+        """The step that made each of a source's draws, given in rising order."""
+
+        def first_position(steps: StepRange) -> int:
+            return steps.origin[source] + shares_of(steps.weights, steps.phase_draws)[source]
+
         while len(positions):
-            number = bisect_right(starts, positions[0], key=lambda s: self.cursors(s)[source])
-            count = min(positions.searchsorted(self.cursors(starts[number])[source]), _SEARCHES)
-            stretch = self.stretches[number - 1]
-            yield from stretch.steps_of(source, positions[:count], starts[number]).tolist()
+            steps = self.ranges[self.ranges.count_up_to(int(positions[0]), first_position) - 1]
+            stop = self.next_change(steps.step, known_steps)
+            inside = int(positions.searchsorted(self.cursor_list(stop)[source]))
+            count = min(inside, _SEARCHES_AT_ONCE)
+            yield from steps.steps_of(source, positions[:count], stop).tolist()
             positions = positions[count:]
 
-    def step_of_draw(self, draw: int, steps: int) -> int:
-        """The step that made the run's draw number `draw`, given that one of the first did."""
-        number = bisect_right(self.stretches, draw, key=lambda stretch: stretch.first_draw)
-        stretch = self.stretches[number - 1]
-        stop = self.stretches[number].step if number < len(self.stretches) else steps
-        return min(stretch.step + (draw - stretch.first_draw) // stretch.batch_size, stop - 1)
+    def step_of_draw(self, draw: int, known_steps: int) -> int:
+        """The step that made the run's draw number `draw`, given that a known step did."""
+        steps = self.ranges[self.ranges.count_up_to(draw, _first_draw) - 1]
+        step = steps.step + (draw - steps.first_draw) // steps.batch_size
+        last_step = self.next_change(steps.step, known_steps) - 1  # the refills belong to this one
+        return min(step, last_step)

@@ -7,88 +7,95 @@
 import copy
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
 from feedline.errors import FeedlineError
-from feedline.mixing.checks import exact_counts, plain_json, whole
-from feedline.mixing.context import Policy, PolicyContext
+from feedline.mixing.checks import check_int, plain_json
+from feedline.mixing.context import Policy
 from feedline.mixing.history import History
-from feedline.mixing.rules import Rules, merged
+from feedline.mixing.policy_call import call_policy
+from feedline.mixing.rules import Rules, merge_ranges
 from feedline.mixing.state import (
     VERSION,
-    Memory,
-    Source,
+    PolicyMemory,
+    SourceIdentity,
     State,
     check_same_data,
     rebuild_history,
-    saved_stretches,
+    saved_ranges,
 )
+from feedline.mixing.step_ranges import StepRange
 from feedline.mixing.timeline import Timeline
 from feedline.order.permutation import Ints
 from feedline.order.rows import batch_rows
 from feedline.order.samples import SampleOrder
 
 MAX_SIGHTINGS = 1_000_000
-_STEPS_PLANNED_AT_ONCE = 1024
+_STEPS_FILLED_AT_ONCE = 1024
+_ORDER_SETTINGS = ("seed", "shuffle", "block_size", "lanes")
 
 
-class Rows(NamedTuple):
-    """The global batches of consecutive steps."""
+class GlobalBatches(NamedTuple):
+    """The rows of consecutive steps, for all ranks."""
 
     first_step: int
     first_draw: int
     source: Ints  # (steps, batch size), as places in `Mix.names`
-    position: Ints
+    position: Ints  # (steps, batch size): how many draws that source gave before
 
 
 class Mix:
-    """`settings` are whatever a resume may not change; `kind`, `seed` and `shuffle` are needed."""
+    """`settings` are whatever a resume may not change; `kind`, `seed` and `shuffle` are needed.
+
+    A step is known once the history holds it. Without a policy, that may be long before it is
+    served.
+    """
 
     def __init__(
-        self, sources: Mapping[str, Source], settings: Mapping[str, Any], rules: Rules
+        self, sources: Mapping[str, SourceIdentity], settings: Mapping[str, Any], rules: Rules
     ) -> None:
         self.rules = rules
         self.settings = dict(settings)
         self.present = dict(sorted(sources.items()))
-        self._start(self.present, History(len(sources)), 0, [], Memory())
+        self._start(self.present, History(len(sources)), 0, [], PolicyMemory())
 
     def _start(
         self,
-        sources: dict[str, Source],
+        sources: dict[str, SourceIdentity],
         past: History,
         step: int,
         skipped: list[range],
-        memory: Memory,
+        memory: PolicyMemory,
     ) -> None:
-        self.sources = sources  # dropped ones too
-        self.names = list(sources)
-        present = {name: place for place, name in enumerate(self.present)}
-        self.places: Ints = np.array([present.get(name, -1) for name in sources], np.int64)
         self.step = step
+        self.sources = sources  # those that were dropped on a resume too
+        self.names = list(sources)
         self.sizes = {name: source.size for name, source in sources.items()}
-        keys = ("seed", "shuffle", "block_size", "lanes")
-        self.order = SampleOrder(
-            self.sizes, *(self.settings[k] for k in keys if k in self.settings)
-        )
-        self.timeline = Timeline(self.rules, self.sizes, past, step)
-        ahead = [range(max(steps.start, step), steps.stop) for steps in self.rules.skips]
-        self.skips = merged(skipped + ahead)
-        self.memory = memory
-        self._decided = memory  # the policy's memory after the upcoming step
+        places = {name: place for place, name in enumerate(self.present)}
+        # For each of `names`, its place among the present sources, or -1.
+        self.places: Ints = np.array([places.get(name, -1) for name in sources], np.int64)
+        order_settings = {k: v for k, v in self.settings.items() if k in _ORDER_SETTINGS}
+        self.order = SampleOrder(self.sizes, **order_settings)
+        to_skip = [range(max(steps.start, step), steps.stop) for steps in self.rules.skips]
+        self.skips = merge_ranges(skipped + to_skip)
+        self._timeline = Timeline(self.rules, self.sizes, past, step)
+        self._memory = memory
+        self._memory_after_upcoming = memory
+
+    # Serving steps
 
     def upcoming(self) -> int | None:
-        """The next step to serve, made ready; None if the run has ended."""
+        """The next step to serve, made known; None if the run has ended."""
         step = self.unskipped(self.step)
         if self.rules.policy is None:
             return step if self.reaches(step) else None
-        while True:
-            if self.timeline.known_steps == self.step and not self.timeline.ended:
-                self._ask(self.rules.policy)
-            if self.timeline.ended:
+        while True:  # a policy also decides the steps that are skipped
+            if self.known_steps == self.step and not self._timeline.ended:
+                self._decide_step(self.rules.policy)
+            if self._timeline.ended:
                 return None
             if self.step == step:
                 return step
@@ -96,7 +103,7 @@ class Mix:
 
     def consume(self, step: int) -> None:
         self.step = step + 1
-        self.memory = self._decided
+        self._memory = self._memory_after_upcoming
 
     def unskipped(self, step: int) -> int:
         """The first step from `step` on that is not skipped."""
@@ -104,14 +111,54 @@ class Mix:
             return max(step, self.skips[number - 1].stop)
         return step
 
+    def feedback(self, values: Mapping[str, Any]) -> None:
+        if not isinstance(values, Mapping):
+            raise FeedlineError(f'Feedback is a mapping like {{"math": 0.4}}, not {values!r:.80}.')
+        earlier = self._memory.feedback if self._memory.feedback_step == self.step else {}
+        latest = earlier | plain_json(values, "The feedback")
+        change = {"feedback": latest, "feedback_step": self.step}
+        self._memory = msgspec.structs.replace(self._memory, **change)
+        self._memory_after_upcoming = msgspec.structs.replace(self._memory_after_upcoming, **change)
+
+    def draws_left(self, source: int) -> int:
+        """How many more draws `max_epochs` leaves a source after the known steps."""
+        return self._timeline.draws_left(source)
+
+    def add_refill(self, source: int, count: int) -> None:
+        """Add draws to the step just served. No later step may be known, as after `branch`."""
+        self._timeline.history.add_refill(self.step - 1, source, count)
+
+    def _decide_step(self, policy: Policy) -> None:
+        sizes = {name: source.size for name, source in self.present.items()}
+        drawn = self.drawn(self.step)
+        counts, memory = call_policy(policy, self.rules, self.step, sizes, drawn, self._memory)
+        self._timeline.add_step(counts)
+        self._memory_after_upcoming = memory
+
+    # Which steps there are
+
+    @property
+    def known_steps(self) -> int:
+        return self._timeline.known_steps
+
+    @property
+    def last_step(self) -> int:
+        """The last step whose positions can be counted in 64 bits."""
+        return self._timeline.last_step
+
     def reaches(self, step: int) -> bool:
-        if step >= self.timeline.known_steps:
-            self.timeline.plan(step + _STEPS_PLANNED_AT_ONCE)
-        return step < self.timeline.known_steps
+        """Whether `step` is known, after making it so if the rules allow."""
+        if step >= self._timeline.known_steps:
+            self._timeline.extend_to(step + _STEPS_FILLED_AT_ONCE)
+        return step < self._timeline.known_steps
+
+    def steps_within(self, steps: int) -> int:
+        """How many of the first `steps` can be known: `max_epochs` or a policy may leave fewer."""
+        return steps if self.reaches(steps - 1) else self.known_steps
 
     def require(self, step: int) -> int:
         """A step that the user asked about, if it can be looked up."""
-        step = whole(step, "step", 0, self.timeline.last_step)
+        step = check_int(step, "step", 0, self.last_step)
         if self.rules.policy is not None and step >= self.step:
             raise FeedlineError(
                 f"A policy decides each step when it comes, and only {self.step:,} steps have been "
@@ -120,45 +167,56 @@ class Mix:
         if not self.reaches(step):
             raise FeedlineError(
                 f"There is no step {step:,}: max_epochs ends the run after "
-                f"{self.timeline.known_steps:,} steps."
+                f"{self.known_steps:,} steps."
             )
         return step
 
-    def rows(self, step: int, steps: int = 1) -> Rows:
-        """Up to `steps` steps from a known one on: as many as follow it without a change."""
-        self.timeline.plan(step + steps)
-        stretch, stop = self.timeline.history.stretch_at(step)
-        stop = min(step + steps, stop or self.timeline.known_steps)
-        source, position = batch_rows(stretch.cursors(range(step, stop + 1)), self.order)
-        return Rows(step, stretch.draws_before(step), source, position)
+    # What the known steps hold
 
-    def refills(self, step: int) -> tuple[Ints, Ints]:
-        """The source and position of each extra draw of a known step."""
-        stretch, _ = self.timeline.history.stretch_at(step)
-        cursors = stretch.cursors([step + 1])[0].tolist()
-        draws = []
-        for source, count in stretch.refills if stretch.refill_step == step else ():
-            draws += [(source, cursors[source] + n) for n in range(count)]
-            cursors[source] += count
-        table = np.array(draws, np.int64).reshape(-1, 2)
-        return table[:, 0], table[:, 1]
+    def range_at(self, step: int) -> StepRange:
+        """The batch size and the weights of a step."""
+        return self._timeline.history.range_at(step)
 
-    def branch(self, rules: Rules | None = None) -> "Mix":
-        """An independent copy at this step, which has forgotten all that it planned."""
-        other = copy.copy(self)
-        past = self.timeline.history.before(self.step)
-        other.rules = rules or self.rules
-        other.timeline = Timeline(other.rules, self.sizes, past, self.step)
-        other._decided = self.memory
-        return other
+    def cursors(self, step: int) -> Ints:
+        """Each source's draws before `step`, in the order of `names`."""
+        return self._timeline.history.cursors(step)
 
     def drawn(self, step: int) -> dict[str, int]:
-        """Each source's draws before `step`."""
-        return dict(zip(self.names, self.timeline.history.cursors(step).tolist(), strict=True))
+        """`cursors` by name."""
+        return dict(zip(self.names, self._timeline.history.cursor_list(step), strict=True))
+
+    def draws_before(self, step: int) -> int:
+        return self._timeline.history.draws_before(step)
+
+    def step_of_draw(self, draw: int) -> int:
+        return self._timeline.history.step_of_draw(draw, self.known_steps)
+
+    def batches(self, step: int, steps: int = 1) -> GlobalBatches:
+        """Up to `steps` steps from a known one on: as many as follow it without a change."""
+        self._timeline.extend_to(step + steps)
+        stop = min(step + steps, self._timeline.history.next_change(step, self.known_steps))
+        step_range = self.range_at(step)
+        source, position = batch_rows(step_range.cursors(range(step, stop + 1)), self.order)
+        return GlobalBatches(step, step_range.draws_before(step), source, position)
+
+    def all_draws(self, step: int) -> tuple[Ints, Ints, Ints]:
+        """The id, source and position of each row of a step's global batch, then of its refills."""
+        batch = self.batches(step)
+        source = [batch.source[0]]
+        position = [batch.position[0]]
+        step_range = self.range_at(step)
+        cursors = step_range.cursors([step + 1])[0]
+        for refilled, count in step_range.refills_at(step):
+            source.append(np.full(count, refilled))
+            position.append(cursors[refilled] + np.arange(count))
+            cursors[refilled] += count
+        ids = batch.first_draw + np.arange(sum(map(len, source)))
+        return ids, np.concatenate(source), np.concatenate(position)
 
     def steps_of(self, name: str, samples: Sequence[int], steps: int) -> list[int]:
-        """Those of the first `steps` known steps that served any of a source's `samples`."""
-        source, drawn = self.names.index(name), self.drawn(steps)[name]
+        """Those of the first `steps` steps that served any of a source's `samples`."""
+        source = self.names.index(name)
+        drawn = self.drawn(steps)[name]
         epochs = -(-drawn // self.sizes[name])
         if epochs * len(samples) > MAX_SIGHTINGS:
             raise FeedlineError(
@@ -168,64 +226,39 @@ class Mix:
         epoch, sample = np.meshgrid(np.arange(epochs), np.array(samples, np.int64))
         positions = self.order.positions(np.full_like(epoch, source), epoch, sample)
         positions = np.sort(positions[positions < drawn])
-        found = set(self.timeline.history.steps_of_positions(source, positions, steps))
-        return sorted(step for step in found if self.unskipped(step) == step)
+        found = self._timeline.history.steps_of_positions(source, positions, self.known_steps)
+        return sorted(step for step in set(found) if self.unskipped(step) == step)
 
-    def feedback(self, values: Mapping[str, Any]) -> None:
-        if not isinstance(values, Mapping):
-            raise FeedlineError(f'Feedback is a mapping like {{"math": 0.4}}, not {values!r:.80}.')
-        same_step = self.memory.feedback if self.memory.feedback_step == self.step else {}
-        latest = same_step | plain_json(values, "The feedback")
-        change = {"feedback": latest, "feedback_step": self.step}
-        self.memory = msgspec.structs.replace(self.memory, **change)
-        self._decided = msgspec.structs.replace(self._decided, **change)
+    # Copying, saving and loading
 
-    def _ask(self, policy: Policy) -> None:
-        weights, drawn = self.rules.phases[0], self.drawn(self.step)
-        total = sum(weights.values(), Fraction(0))
-        context = PolicyContext(
-            step=self.step,
-            batch_size=self.rules.batch_size,
-            sizes={name: source.size for name, source in self.present.items()},
-            weights={name: float(weights[name] / total) for name in self.present},
-            drawn={name: drawn[name] for name in self.present},
-            feedback=copy.deepcopy(self.memory.feedback),
-            state=copy.deepcopy(self.memory.state),
-            _owed=dict(self.memory.owed),
-        )
-        what = f"The policy's answer at step {self.step}"
-        try:
-            answer = policy(context)
-        except StopIteration as error:  # the caller's loop would take it for the end of the run
-            raise FeedlineError(f"The policy raised StopIteration at step {self.step}.") from error
-        counts = exact_counts(answer, self.present, self.rules.batch_size, what)
-        state = plain_json(context.state, f"The policy's state at step {self.step}")
-        self.timeline.fill(counts, self.step + 1)
-        self._decided = msgspec.structs.replace(self.memory, state=state, owed=context._owed)
+    def branch(self, rules: Rules | None = None) -> "Mix":
+        """An independent copy at this step, which knows no later one."""
+        other = copy.copy(self)
+        other.rules = rules or self.rules
+        past = self._timeline.history.before(self.step)
+        other._timeline = Timeline(other.rules, self.sizes, past, self.step)
+        other._memory_after_upcoming = self._memory
+        return other
 
     def state(self, step: int | None = None, pending: Sequence[int] = ()) -> dict[str, Any]:
         """The state from which `step` comes next."""
-        step = self.step if step is None else whole(step, "step")
+        step = self.step if step is None else check_int(step, "step")
         if step != self.step and self.rules.policy is not None:
             raise FeedlineError(
                 f"A policy's state is known only for the next step, {self.step:,}, not {step:,}."
             )
         if step:
             self.require(step - 1)
-        skipped = [
-            (steps.start, min(steps.stop, step)) for steps in self.skips if steps.start < step
-        ]
-        history = saved_stretches(self.timeline.history.before(step))
         state = State(
-            VERSION,
-            step,
-            self.settings,
-            self.sources,
-            self.drawn(step),
-            history,
-            skipped,
-            self.memory,
-            list(pending),
+            version=VERSION,
+            step=step,
+            settings=self.settings,
+            sources=self.sources,
+            drawn=self.drawn(step),
+            history=saved_ranges(self._timeline.history.before(step)),
+            skipped=[(s.start, min(s.stop, step)) for s in self.skips if s.start < step],
+            policy=self._memory,
+            pending=list(pending),
         )
         plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(state))
         return plain
@@ -240,4 +273,5 @@ class Mix:
             state=plain_json(state.policy.state, "The policy's saved state"),
             feedback=plain_json(state.policy.feedback, "The saved feedback"),
         )
-        self._start(sources, past, state.step, [range(*pair) for pair in state.skipped], memory)
+        skipped = [range(start, stop) for start, stop in state.skipped]
+        self._start(sources, past, state.step, skipped, memory)

@@ -9,12 +9,18 @@ import msgspec
 import numpy as np
 
 from feedline.errors import FeedlineError
-from feedline.mixing.checks import Weight, check_divides, data_parallel_ranks, known, whole
+from feedline.mixing.checks import (
+    Weight,
+    check_divides,
+    check_int,
+    check_source_names,
+    data_parallel_ranks,
+)
 from feedline.mixing.context import Policy
 from feedline.mixing.mix import Mix
-from feedline.mixing.planner import Planner
+from feedline.mixing.row_plans import RowPlanner
 from feedline.mixing.rules import check_rules
-from feedline.mixing.state import Source, parse_state
+from feedline.mixing.state import SourceIdentity, parse_state
 from feedline.order.permutation import Ints
 from feedline.order.rows import MAX_BATCH_SIZE, rank_slice
 
@@ -33,6 +39,8 @@ class Draw(msgspec.Struct, frozen=True):
 
 
 class _Dropped:
+    """Stands for a source that a resumed Mixer no longer has."""
+
     def __getitem__(self, index: int) -> None:
         return None
 
@@ -71,7 +79,7 @@ class Mixer:
         skip_steps: Iterable[Sequence[int]] = (),
         acknowledge: bool = False,
     ) -> None:
-        self.sizes = _sizes(sources)
+        self.sizes = _checked_sizes(sources)
         rules = check_rules(
             self.sizes,
             batch_size,
@@ -89,14 +97,15 @@ class Mixer:
             raise FeedlineError(f"shuffle is {shuffle!r}. A Mixer takes True or False.")
         settings = {
             "kind": "Mixer",
-            "seed": whole(seed, "seed", None),
+            "seed": check_int(seed, "seed", None),
             "shuffle": "full" if shuffle else "none",
         }
         self._datasets = dict(sources)
         self._acknowledge = acknowledge
         self._pending: set[int] = set()
         self._returning: list[int] = []  # the pending draws of a loaded state, not yet handed out
-        self._use(Mix({name: Source(size) for name, size in self.sizes.items()}, settings, rules))
+        identities = {name: SourceIdentity(size) for name, size in self.sizes.items()}
+        self._use(Mix(identities, settings, rules))
 
     @property
     def step(self) -> int:
@@ -119,10 +128,11 @@ class Mixer:
         if step is None:
             raise StopIteration
         plan = self._planner.plan_with(step)
-        row = step - plan.rows.first_step
-        first = plan.rows.first_draw + row * self.batch_size
+        row = step - plan.first_step
+        first = plan.batches.first_draw + row * self.batch_size
         ids = range(first, first + self.batch_size)
-        draws = self._draws(ids[plan.mine], plan.source[row], plan.epoch[row], plan.sample[row])
+        my_ids = ids[plan.rank_rows]
+        draws = self._draws(my_ids, plan.source[row], plan.epoch[row], plan.sample[row])
         self._mix.consume(step)
         if self._acknowledge:
             self._pending.update(ids)
@@ -134,10 +144,10 @@ class Mixer:
         The item of a source that has since been dropped is None.
         """
         step = self._mix.require(step)
-        ids, source, position = _all_draws(self._mix, step)
-        size = self._mix.timeline.history.stretch_at(step)[0].batch_size
+        ids, source, position = self._mix.all_draws(step)
+        size = self._mix.range_at(step).batch_size
         places = np.arange(len(ids))
-        mine = np.concatenate([self._mine(places[:size]), self._mine(places[size:])])
+        mine = np.concatenate([self._my_share(places[:size]), self._my_share(places[size:])])
         return self._look_up(self._mix, ids[mine], source[mine], position[mine])
 
     def refill(self, source: str, count: int | Sequence[int]) -> list[Draw]:
@@ -146,20 +156,20 @@ class Mixer:
         `count` is a total, dealt evenly to the ranks, or a count for each rank. Refills move the
         source's cursor and leave the shares of later steps alone.
         """
-        known({source: count}, self.sizes, "refill")
-        total, mine = self._dealt(count)
-        mix, step = self._mix.branch(), self._mix.step - 1
-        if step < 0:
+        check_source_names({source: count}, self.sizes, "refill")
+        total, mine = self._deal_refills(count)
+        mix = self._mix.branch()
+        if not mix.step:
             raise FeedlineError("refill adds to the step just served. Call next(mixer) first.")
         number = mix.names.index(source)
-        if total > (room := mix.timeline.room(number)):
+        if total > (room := mix.draws_left(number)):
             raise FeedlineError(f'refill: "{source}" has {room} draws left within its max_epochs.')
         if not total:
             return []
-        drawn, extra = mix.drawn(mix.step), np.arange(total)
-        ids, position = sum(drawn.values()) + extra, drawn[source] + extra
+        ids = mix.draws_before(mix.step) + np.arange(total)
+        position = mix.drawn(mix.step)[source] + np.arange(total)
         draws = self._look_up(mix, ids[mine], np.full(total, number)[mine], position[mine])
-        mix.timeline.history.add_refill(step, number, total)
+        mix.add_refill(number, total)
         self._use(mix)
         if self._acknowledge:
             self._pending.update(ids.tolist())
@@ -170,7 +180,7 @@ class Mixer:
         if not self._acknowledge:
             raise FeedlineError("This Mixer keeps no draws pending. Pass acknowledge=True.")
         ids = {
-            draw.id if isinstance(draw, Draw) else whole(draw, "A draw's id")
+            draw.id if isinstance(draw, Draw) else check_int(draw, "A draw's id")
             for draw in (draws if isinstance(draws, Iterable) else [draws])
         }
         if unknown := ids - self._pending:
@@ -194,10 +204,11 @@ class Mixer:
         Draws that were pending come first, in batches of their own that count as no step. Those of
         a dropped source stay in the state until it is brought back.
         """
-        parsed, mix = parse_state(state), self._mix.branch()
+        parsed = parse_state(state)
+        mix = self._mix.branch()
         mix.load(parsed)
         pending = sorted(set(parsed.pending))
-        sources = _find(mix, pending)[0].tolist()
+        sources = _find_draws(mix, pending)[0].tolist()
         self._use(mix)
         self._pending = set(pending)
         self._returning = [
@@ -206,7 +217,8 @@ class Mixer:
 
     def _use(self, mix: Mix) -> None:
         self._mix = mix
-        self._planner = Planner(mix, self.rank, self.world_size)
+        self._planner = RowPlanner(mix, self.rank, self.world_size)
+        # The sources' names and datasets, so that one indexing finds both for a whole batch.
         self._named = np.empty((2, len(mix.names)), object)
         for number, name in enumerate(mix.names):
             self._named[0, number] = name
@@ -214,31 +226,33 @@ class Mixer:
 
     def _hand_back(self) -> list[Draw]:
         ids = self._returning[: self.batch_size]
-        mine = self._mine(np.array(ids, np.int64))
-        draws = self._look_up(self._mix, mine, *_find(self._mix, mine.tolist()))
+        mine = self._my_share(np.array(ids, np.int64))
+        draws = self._look_up(self._mix, mine, *_find_draws(self._mix, mine.tolist()))
         del self._returning[: len(ids)]
         if not self._acknowledge:
             self._pending.difference_update(ids)
         return draws
 
-    def _mine(self, values: Ints) -> Ints:
+    def _my_share(self, values: Ints) -> Ints:
         return values[rank_slice(len(values), self.rank, self.world_size)]
 
-    def _dealt(self, count: int | Sequence[int]) -> tuple[int, slice]:
+    def _deal_refills(self, count: int | Sequence[int]) -> tuple[int, slice]:
+        """The number of refills for all ranks, and which of them are this rank's."""
         if not isinstance(count, list | tuple):
-            total = whole(count, "refill's count", 0, MAX_BATCH_SIZE)
+            total = check_int(count, "refill's count", 0, MAX_BATCH_SIZE)
             return total, rank_slice(total, self.rank, self.world_size)
         if len(count) != self.world_size:
             raise FeedlineError(f"refill got {len(count)} counts for {self.world_size} ranks.")
-        counts = [whole(n, "refill's count") for n in count]
-        total = whole(sum(counts), "refill's total", 0, MAX_BATCH_SIZE)
+        counts = [check_int(n, "refill's count") for n in count]
+        total = check_int(sum(counts), "refill's total", 0, MAX_BATCH_SIZE)
         return total, slice(sum(counts[: self.rank]), sum(counts[: self.rank + 1]))
 
     def _look_up(self, mix: Mix, ids: Ints, source: Ints, position: Ints) -> list[Draw]:
         return self._draws(ids.tolist(), source, *mix.order.samples(source, position))
 
     def _draws(self, ids: Iterable[int], source: Ints, epoch: Ints, index: Ints) -> list[Draw]:
-        (names, datasets), indices = self._named[:, source].tolist(), index.tolist()
+        names, datasets = self._named[:, source].tolist()
+        indices = index.tolist()
         items = list(map(getitem, datasets, indices))
         if (stopped := len(items)) < len(indices):  # map took the StopIteration for its own end
             raise FeedlineError(
@@ -248,7 +262,7 @@ class Mixer:
         return list(map(Draw, ids, names, indices, epoch.tolist(), items))
 
 
-def _sizes(sources: Mapping[str, Dataset]) -> dict[str, int]:
+def _checked_sizes(sources: Mapping[str, Dataset]) -> dict[str, int]:
     if not isinstance(sources, Mapping) or not sources:
         raise FeedlineError('Mixer needs its sources by name, like {"math": rows, "code": other}.')
     for name, dataset in sources.items():
@@ -270,19 +284,16 @@ def _sizes(sources: Mapping[str, Dataset]) -> dict[str, int]:
     return {name: len(sources[name]) for name in sorted(sources)}
 
 
-def _all_draws(mix: Mix, step: int) -> tuple[Ints, Ints, Ints]:
-    """The ids, sources and positions of a step's global batch and its refills."""
-    rows, (extra_source, extra_position) = mix.rows(step), mix.refills(step)
-    source = np.concatenate([rows.source[0], extra_source])
-    position = np.concatenate([rows.position[0], extra_position])
-    return rows.first_draw + np.arange(len(source)), source, position
+def mix_of(mixer: Mixer) -> Mix:
+    """The way in for feedline's other packages, which need more than users are promised."""
+    return mixer._mix
 
 
-def _find(mix: Mix, ids: Sequence[int]) -> tuple[Ints, Ints]:
+def _find_draws(mix: Mix, ids: Sequence[int]) -> tuple[Ints, Ints]:
     """The sources and positions of past draws, given in rising order."""
     found = [np.zeros((2, 0), np.int64)]
-    for step, group in groupby(ids, lambda draw: mix.timeline.history.step_of_draw(draw, mix.step)):
-        all_ids, source, position = _all_draws(mix, step)
+    for step, group in groupby(ids, mix.step_of_draw):
+        all_ids, source, position = mix.all_draws(step)
         found.append(np.stack([source, position])[:, np.array(list(group)) - all_ids[0]])
     source, position = np.concatenate(found, axis=1)
     return source, position

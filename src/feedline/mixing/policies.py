@@ -9,7 +9,7 @@ from fractions import Fraction
 from typing import Any
 
 from feedline.errors import FeedlineError
-from feedline.mixing.checks import Weight, exact_weights, whole
+from feedline.mixing.checks import Weight, check_int, exact_weights
 from feedline.mixing.context import PolicyContext
 
 Phases = dict[int, dict[str, Fraction]]  # first step -> weights, in step order, from step 0
@@ -74,7 +74,7 @@ class SchedulePolicy(PlannedPolicy):
     def _phases(self, sizes: Mapping[str, int], weights: dict[str, Fraction]) -> Phases:
         phases = {0: weights}
         for step, entry in self.weights_by_step.items():
-            first = whole(step, "A step of the schedule")
+            first = check_int(step, "A step of the schedule")
             phases[first] = exact_weights(entry, sizes, f"The schedule at step {step}")
         return dict(sorted(phases.items()))
 

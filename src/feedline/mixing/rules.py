@@ -1,4 +1,4 @@
-"""The user's say over the mix, checked and brought to one form."""
+"""The weights, policy, limits and skipped steps of a mix, checked and brought to one form."""
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,7 +8,13 @@ from itertools import pairwise
 from typing import Any, Literal
 
 from feedline.errors import FeedlineError
-from feedline.mixing.checks import Weight, exact_counts, exact_weights, known, whole
+from feedline.mixing.checks import (
+    Weight,
+    check_int,
+    check_source_names,
+    exact_counts,
+    exact_weights,
+)
 from feedline.mixing.context import Policy
 from feedline.mixing.policies import Phases, PlannedPolicy
 from feedline.order.rows import MAX_BATCH_SIZE
@@ -36,10 +42,11 @@ def check_rules(
     when_exhausted: Literal["stop", "share"] = "stop",
     skip_steps: Iterable[Sequence[int]] = (),
 ) -> Rules:
-    batch_size = whole(batch_size, "batch_size", 1, MAX_BATCH_SIZE)
+    batch_size = check_int(batch_size, "batch_size", 1, MAX_BATCH_SIZE)
     phases = {0: _base_weights(sizes, batch_size, weights, quotas)}
     if isinstance(policy, PlannedPolicy):
-        phases, policy = policy._phases(sizes, phases[0]), None
+        phases = policy._phases(sizes, phases[0])
+        policy = None
         _warn_of_short_phases(phases, batch_size)
     elif policy is not None and (isinstance(policy, type) or not callable(policy)):
         raise FeedlineError(f"policy is {policy!r}. Give a function of one argument, the context.")
@@ -48,16 +55,22 @@ def check_rules(
     if not isinstance(max_epochs, Mapping):
         max_epochs = {} if max_epochs is None else dict.fromkeys(sizes, max_epochs)
     limits = {
-        name: whole(epochs, f'max_epochs of "{name}"', 1)
-        for name, epochs in known(max_epochs, sizes, "max_epochs").items()
+        name: check_int(epochs, f'max_epochs of "{name}"', 1)
+        for name, epochs in check_source_names(max_epochs, sizes, "max_epochs").items()
     }
     if not isinstance(skip_steps, Iterable):
         raise FeedlineError(f"skip_steps is {skip_steps!r}. Give a list of pairs: [[100, 120]].")
-    skips = merged(_step_range(pair) for pair in skip_steps)
-    return Rules(batch_size, phases, policy, limits, when_exhausted == "stop", skips)
+    return Rules(
+        batch_size=batch_size,
+        phases=phases,
+        policy=policy,
+        max_epochs=limits,
+        stop_when_exhausted=when_exhausted == "stop",
+        skips=merge_ranges(_skipped_steps(pair) for pair in skip_steps),
+    )
 
 
-def merged(ranges: Iterable[range]) -> list[range]:
+def merge_ranges(ranges: Iterable[range]) -> list[range]:
     """The same steps as sorted ranges that neither overlap nor touch."""
     result: list[range] = []
     for steps in sorted(filter(None, ranges), key=lambda steps: steps.start):
@@ -74,10 +87,11 @@ def _base_weights(
     """Quotas are weights too: shares are exact where a batch divides in whole numbers."""
     if weights is not None and quotas is not None:
         raise FeedlineError("Give weights or quotas, not both.")
-    what, given = ("weights", weights) if quotas is None else ("quotas", quotas)
+    what = "weights" if quotas is None else "quotas"
+    given = weights if quotas is None else quotas
     if given is None:
         given = sizes
-    known(given, sizes, what)
+    check_source_names(given, sizes, what)
     if missing := [name for name in sizes if name not in given]:
         raise FeedlineError(f'{what}: nothing is given for "{missing[0]}". Use 0 to leave it out.')
     if quotas is not None:
@@ -85,23 +99,27 @@ def _base_weights(
     return exact_weights(given, sizes, what)
 
 
-def _step_range(pair: Any) -> range:
+def _skipped_steps(pair: Any) -> range:
     if not isinstance(pair, list | tuple) or len(pair) != 2:
         raise FeedlineError(
             f"skip_steps holds {pair!r}. Give pairs: [[100, 120]] skips steps 100 to 119."
         )
-    start = whole(pair[0], "The start of a range in skip_steps")
-    return range(start, whole(pair[1], f"The end (left out) of skip_steps from {start}", start + 1))
+    start = check_int(pair[0], "The start of a range in skip_steps")
+    stop = check_int(pair[1], f"The end (left out) of skip_steps from {start}", start + 1)
+    return range(start, stop)
 
 
 def _warn_of_short_phases(phases: Phases, batch_size: int) -> None:
     """Each phase rounds on its own, and over many short ones the errors may all fall one way."""
     names = list(phases[0])
     starts = [(step, lowest_terms(list(weights.values()))) for step, weights in phases.items()]
+    # An entry that repeats the weights before it starts no phase.
     starts[1:] = [after for before, after in pairwise(starts) if after[1] != before[1]]
-    got, due = [0.0] * len(names), [0.0] * len(names)
+    got = [0.0] * len(names)
+    due = [0.0] * len(names)
     for (start, weights), (stop, _) in pairwise(starts):
-        draws, total = min(stop - start, 1 << 32) * batch_size, sum(weights)
+        draws = min(stop - start, 1 << 32) * batch_size
+        total = sum(weights)
         for source, share in enumerate(shares_of(weights, draws)):
             got[source] += share
             due[source] += draws * weights[source] / total

@@ -18,7 +18,9 @@ _BatchSize = Annotated[int, msgspec.Meta(ge=1, le=MAX_BATCH_SIZE)]
 _Owed = Annotated[float, msgspec.Meta(ge=-MAX_BATCH_SIZE, le=MAX_BATCH_SIZE)]
 
 
-class Source(msgspec.Struct, frozen=True, omit_defaults=True):
+class SourceIdentity(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a resume compares, to know that a source is still the same."""
+
     size: _Positive
     fingerprint: str | None = None
     tokenizer: str | None = None  # its digest, where the data records one
@@ -26,14 +28,16 @@ class Source(msgspec.Struct, frozen=True, omit_defaults=True):
     location: dict[str, Any] | None = None
 
 
-class SavedStretch(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class SavedRange(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """What cannot be computed of a `StepRange`."""
+
     step: _Count
     batch_size: _BatchSize
     weights: tuple[int, ...]
     refills: tuple[tuple[_Count, _BatchSize], ...]
 
 
-class Memory(msgspec.Struct, frozen=True):
+class PolicyMemory(msgspec.Struct, frozen=True):
     """What a policy carries from one step to the next."""
 
     state: dict[str, Any] = {}
@@ -46,11 +50,11 @@ class State(msgspec.Struct, frozen=True):
     version: int
     step: _Count
     settings: dict[str, Any]
-    sources: dict[str, Source]
+    sources: dict[str, SourceIdentity]
     drawn: dict[str, _Count]
-    history: list[SavedStretch]
+    history: list[SavedRange]
     skipped: list[tuple[_Count, _Count]]
-    policy: Memory
+    policy: PolicyMemory
     pending: list[_Count]
 
 
@@ -71,7 +75,7 @@ def parse_state(value: object, place: str = "The data state") -> State:
 
 
 def check_same_data(
-    state: State, settings: Mapping[str, Any], sources: Mapping[str, Source]
+    state: State, settings: Mapping[str, Any], sources: Mapping[str, SourceIdentity]
 ) -> None:
     """Refuse a state whose cursors would point at other samples now."""
     if (kind := state.settings.get("kind")) != settings["kind"]:
@@ -88,15 +92,15 @@ def check_same_data(
         )
     for name, now in sources.items():
         check_same_source(name, state.sources.get(name, now), now)
-    then, since = ({s.tokenizer for s in group.values()} for group in (state.sources, sources))
-    if len((then | since) - {None}) > 1:
+    tokenizers = {source.tokenizer for source in (*state.sources.values(), *sources.values())}
+    if len(tokenizers - {None}) > 1:
         raise FeedlineError(
             "The state was saved with data from another tokenizer than the present sources have. "
             "Prepare them with the same one, or start a new run."
         )
 
 
-def check_same_source(name: str, then: Source, now: Source) -> None:
+def check_same_source(name: str, then: SourceIdentity, now: SourceIdentity) -> None:
     if then.size != now.size:
         change = f"had {then.size:,} samples when the state was saved, and has {now.size:,} now"
     elif then.fingerprint != now.fingerprint:
@@ -108,11 +112,8 @@ def check_same_source(name: str, then: Source, now: Source) -> None:
     )
 
 
-def saved_stretches(history: History) -> list[SavedStretch]:
-    return [
-        SavedStretch(stretch.step, stretch.batch_size, stretch.weights, stretch.refills)
-        for stretch in history.stretches
-    ]
+def saved_ranges(history: History) -> list[SavedRange]:
+    return [SavedRange(r.step, r.batch_size, r.weights, r.refills) for r in history.ranges]
 
 
 def rebuild_history(state: State, names: Sequence[str]) -> History:
@@ -124,22 +125,19 @@ def rebuild_history(state: State, names: Sequence[str]) -> History:
         raise _damaged("its history does not start at step 0")
     history = History(len(names))
     for saved, stop in zip(state.history, starts[1:], strict=True):
-        if stop <= saved.step or not _fits(saved, len(places)):
+        if stop <= saved.step or not _is_valid(saved, len(places)):
             raise _damaged(f"its history is wrong at step {saved.step}")
         weights = _spread(saved.weights, places, len(names))
-        history.extend(history.following(saved.step, saved.batch_size, weights))
+        history.extend(history.next_range(saved.step, saved.batch_size, weights))
         for source, count in saved.refills:
             history.add_refill(stop - 1, places[source], count)
     drawn = [state.drawn.get(name, 0) for name in names]
-    if (
-        history.draws_before(state.step) > MAX_DRAWS
-        or history.cursors(state.step).tolist() != drawn
-    ):
+    if history.draws_before(state.step) > MAX_DRAWS or history.cursor_list(state.step) != drawn:
         raise _damaged("its history does not add up to its counts")
     return history
 
 
-def _fits(saved: SavedStretch, sources: int) -> bool:
+def _is_valid(saved: SavedRange, sources: int) -> bool:
     return (
         len(saved.weights) == sources
         and min(saved.weights) >= 0
@@ -149,6 +147,7 @@ def _fits(saved: SavedStretch, sources: int) -> bool:
 
 
 def _spread(values: tuple[int, ...], places: Iterable[int], length: int) -> tuple[int, ...]:
+    """The values at their `places` among `length` zeros."""
     if len(values) == length:
         return values
     spread = [0] * length

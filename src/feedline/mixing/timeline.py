@@ -4,16 +4,18 @@ How a step is filled depends on the steps before it and on the rules, and on not
 that resumes at any step therefore goes on as the unbroken run did.
 """
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Mapping
-from fractions import Fraction
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from operator import gt, le, mul, sub
 
 import numpy as np
 
-from feedline.mixing.history import MAX_DRAWS, History, Stretch
+from feedline.mixing.history import MAX_DRAWS, History
 from feedline.mixing.rules import Rules
-from feedline.order.permutation import Ints
-from feedline.order.shares import Weights, lowest_terms, shares_of
+from feedline.mixing.step_ranges import StepRange
+from feedline.order.shares import Weights, draws_to_reach, lowest_terms, reduced, shares_of
+
+_NO_LIMIT = 2 * MAX_DRAWS
 
 
 class Timeline:
@@ -25,79 +27,92 @@ class Timeline:
         self._rules = rules
         self._names = list(sizes)
         self._phase_starts = list(rules.phases)
-        self._limits = np.array(
-            [
-                min(rules.max_epochs.get(name, 2 * MAX_DRAWS) * size, 2 * MAX_DRAWS)
-                for name, size in sizes.items()
-            ]
-        )
-        room = MAX_DRAWS - int(past.cursors(steps).sum())
-        self.last_step = steps + room // rules.batch_size - 1
+        self._phase_weights: dict[int, Weights] = {}
+        self._limits = [  # the cursor at which each source is exhausted
+            min(rules.max_epochs.get(name, _NO_LIMIT) * size, _NO_LIMIT)
+            for name, size in sizes.items()
+        ]
+        self.last_step = steps + (MAX_DRAWS - past.draws_before(steps)) // rules.batch_size - 1
 
-    def plan(self, steps: int) -> None:
-        """Know the first `steps` steps, unless the run ends sooner or a policy has the say."""
+    def extend_to(self, steps: int) -> None:
+        """Know the first `steps` steps, unless the run ends sooner or a policy decides them."""
         steps = min(steps, self.last_step + 1)
         while self.known_steps < steps and not self.ended and self._rules.policy is None:
-            phase = bisect_right(self._phase_starts, self.known_steps)
-            stop = min([steps, *self._phase_starts[phase : phase + 1]])
-            self.fill(self._rules.phases[self._phase_starts[phase - 1]], stop)
+            next_phase = bisect_right(self._phase_starts, self.known_steps)
+            stop = steps
+            if next_phase < len(self._phase_starts):
+                stop = min(stop, self._phase_starts[next_phase])
+            self._fill(self._weights_from(self._phase_starts[next_phase - 1]), stop)
 
-    def fill(self, shares: Mapping[str, Fraction] | Mapping[str, int], stop: int) -> None:
-        """Add at least one step in these shares and none from `stop` on, or else end the run."""
-        step, size = self.known_steps, self._rules.batch_size
-        weights = lowest_terms([shares.get(name, 0) for name in self._names])
-        if not self._rules.max_epochs:
-            return self._add(self.history.following(step, size, weights), stop)
-        room = np.maximum(self._limits - self.history.cursors(step), 0)
-        if not self._rules.stop_when_exhausted:
-            weights = self._open_weights(weights, room)
-        if not any(weights):
-            self.ended = True
-            return None
-        stretch = self.history.following(step, size, lowest_terms(weights))
-        if (reached := self._first_step_at_a_limit(stretch, stop)) > step:
-            return self._add(stretch, reached)
-        counts = np.diff(stretch.cursors([step, step + 1]), axis=0)[0]
-        if (counts <= room).all():
-            return self._add(stretch, step + 1)
-        return self._fill_last_of_a_source(counts, weights, room)
+    def add_step(self, counts: Mapping[str, int]) -> None:
+        """Add one step with a policy's counts, or else end the run."""
+        self._fill(reduced([counts.get(name, 0) for name in self._names]), self.known_steps + 1)
 
-    def _add(self, stretch: Stretch, stop: int) -> None:
-        self.history.extend(stretch)
+    def draws_left(self, source: int) -> int:
+        """How many more draws the source has after the known steps."""
+        return max(0, self._limits[source] - self.history.cursor_list(self.known_steps)[source])
+
+    def _weights_from(self, phase_start: int) -> Weights:
+        if phase_start not in self._phase_weights:
+            by_name = self._rules.phases[phase_start]
+            weights = lowest_terms([by_name.get(name, 0) for name in self._names])
+            self._phase_weights[phase_start] = weights
+        return self._phase_weights[phase_start]
+
+    def _fill(self, weights: Weights, stop: int) -> None:
+        """Add steps up to `stop`, or up to the one that exhausts a source, or else end the run."""
+        if self._rules.max_epochs and not self._rules.stop_when_exhausted:
+            weights = self._without_exhausted(weights, self.history.cursor_list(self.known_steps))
+            if not any(weights):
+                self.ended = True
+                return
+        steps = self.history.next_range(self.known_steps, self._rules.batch_size, reduced(weights))
+        at_limit = self._first_step_at_a_limit(steps) if self._rules.max_epochs else stop
+        if at_limit > self.known_steps:
+            self._add(steps, min(at_limit, stop))
+        if at_limit < stop:
+            self._fill_step_at_a_limit(steps)
+
+    def _add(self, steps: StepRange, stop: int) -> None:
+        self.history.extend(steps)
         self.known_steps = stop
 
-    def _first_step_at_a_limit(self, stretch: Stretch, stop: int) -> int:
-        drawing = np.array([weight > 0 for weight in stretch.weights])
-        # A source that has just reached its limit ends the run only when it is asked for more.
-        slack = int(self._rules.stop_when_exhausted)
+    def _first_step_at_a_limit(self, steps: StepRange) -> int:
+        """The first step of the range, were it endless, in which a source meets its limit."""
+        targets = list(map(sub, self._limits, steps.origin))
+        if self._rules.stop_when_exhausted:
+            # A source that has just reached its limit ends the run only when it is asked for more.
+            targets = [target + 1 for target in targets]
+        draws = draws_to_reach(steps.weights, targets)
+        return steps.step + (draws - steps.phase_draws - 1) // steps.batch_size
 
-        def reaches(step: int) -> bool:
-            return bool((stretch.cursors([step + 1])[0] >= self._limits + slack)[drawing].any())
-
-        if not reaches(stop - 1):
-            return stop
-        return bisect_left(range(stop), True, self.known_steps, key=reaches)
-
-    def _fill_last_of_a_source(self, counts: Ints, weights: Weights, room: Ints) -> None:
+    def _fill_step_at_a_limit(self, steps: StepRange) -> None:
         """One step in which a source gives what it has left, and the others make up the rest."""
-        while excess := int(np.maximum(counts - room, 0).sum()):
-            counts = np.minimum(counts, room)
-            weights = self._open_weights(weights, room - counts)
+        step = self.known_steps
+        shares = shares_of(steps.weights, steps.phase_draws_before(step + 1))
+        if all(map(le, shares, map(sub, self._limits, steps.origin))):
+            self._add(steps, step + 1)
+            return
+        before, after = steps.cursors([step, step + 1])
+        most = np.maximum(self._limits, before)  # a resume may have lowered a limit below a cursor
+        if (after <= most).all():
+            self._add(steps, step + 1)
+            return
+        weights = steps.weights
+        while excess := int(np.maximum(after - most, 0).sum()):
+            after = np.minimum(after, most)
+            weights = self._without_exhausted(weights, after.tolist())
             if self._rules.stop_when_exhausted or not any(weights):
                 self.ended = True
                 return
-            counts += shares_of(weights, excess)
-        step, exact = self.known_steps, lowest_terms(counts.tolist())
-        self._add(self.history.following(step, self._rules.batch_size, exact), step + 1)
+            after += shares_of(reduced(weights), excess)
+        counts = reduced((after - before).tolist())
+        self._add(self.history.next_range(step, steps.batch_size, counts), step + 1)
 
-    def _open_weights(self, weights: Weights, room: Ints) -> Weights:
-        kept = tuple(weight if left else 0 for weight, left in zip(weights, room, strict=True))
+    def _without_exhausted(self, weights: Weights, cursors: Sequence[int]) -> Weights:
+        has_draws = list(map(gt, self._limits, cursors))
+        kept = tuple(map(mul, weights, has_draws))
         if any(kept) or self._rules.policy is None:
             return kept
         # The policy asked only for sources that are used up; the configured weights step in.
-        base = lowest_terms([self._rules.phases[0].get(name, 0) for name in self._names])
-        return tuple(weight if left else 0 for weight, left in zip(base, room, strict=True))
-
-    def room(self, source: int) -> int:
-        """How many more draws the source has after the known steps."""
-        return max(0, int(self._limits[source] - self.history.cursors(self.known_steps)[source]))
+        return tuple(map(mul, self._weights_from(0), has_draws))

@@ -1,7 +1,8 @@
 """A recipe as the user wrote it, and the checked view of each of its tables."""
 
-import codecs
 import copy
+import io
+import json
 import os
 import posixpath
 import re
@@ -44,6 +45,11 @@ class Recipe:
         self._check_keys(values, inspect.type_info(schema), name)
         return self._convert(values, schema, name)
 
+    def unchecked(self, table: str, key: str) -> object:
+        """A value as it is written, or None. For a table that need not be valid as a whole."""
+        values = self.tables.get(table)
+        return values.get(key) if isinstance(values, dict) else None
+
     def resolve(self, path: str) -> str:
         """Where a path that the recipe spells really is."""
         path = os.path.expanduser(path)
@@ -67,7 +73,7 @@ class Recipe:
                     raise FeedlineError(f'--set "{setting}": "{parent}" is not a table.')
             try:
                 table[key] = tomllib.loads(f"value = {text}")["value"]
-            except tomllib.TOMLDecodeError:
+            except (ValueError, RecursionError):
                 table[key] = text
         return Recipe(self.name, self.folder, tables)
 
@@ -110,15 +116,17 @@ class Recipe:
 
 
 def parse_recipe(content: bytes, name: str, folder: str) -> Recipe:
-    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = json.detect_encoding(content)
     try:
-        text = content.decode("utf-16" if utf16 else "utf-8-sig")
-        return Recipe(name, folder, tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n")))
+        text = io.TextIOWrapper(io.BytesIO(content), encoding).read()  # with any line ends
+        return Recipe(name, folder, tomllib.loads(text))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise FeedlineError(f"{name}, line {line}: not valid UTF-8. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise FeedlineError(f"{name}: not valid TOML: {error}") from None
+    except ValueError:  # from Python's own limit on reading an integer
+        raise FeedlineError(f"{name}: a number has thousands of digits. Shorten it.") from None
     except RecursionError:
         raise FeedlineError(f"{name}: its values are nested too deeply.") from None
 

@@ -114,14 +114,15 @@ def as_prefix(path: storage.PathLike) -> str:
     return text
 
 
-def find_prefixes(pattern: str) -> list[str]:
-    """The datasets that a prefix or a glob names, in code-point order."""
-    if not storage.is_pattern(pattern) or storage.exists(pattern + ".idx"):
-        return [as_prefix(pattern)]
+def find_prefixes(pattern: str, base: str | None = None) -> list[str]:
+    """The datasets that a prefix or a glob names, in code-point order. It starts at `base`."""
+    path = storage.resolve(pattern, base)
+    if not storage.is_pattern(pattern) or storage.exists(path + ".idx"):
+        return [as_prefix(path)]
     stem = pattern[:-4] if pattern.endswith((".bin", ".idx")) else pattern
-    if paths := storage.glob(stem + ".idx"):
+    if paths := storage.glob(stem + ".idx", base):
         return sorted(path.removesuffix(".idx") for path in paths)
-    raise FeedlineError(f"{pattern} matches no dataset: there is no {stem}.idx.")
+    raise FeedlineError(f"{path} matches no dataset: there is no {stem}.idx.")
 
 
 def open_dataset_files(prefix: str) -> DatasetFiles:

@@ -5,14 +5,18 @@ from dataclasses import replace
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline.errors import FeedlineError
-from feedline.mixing.checks import whole
-from feedline.mixing.mix import Mix
+from feedline.mixing.checks import check_int
+from feedline.tracing.protocol import TracedRun
 
 _MANY_EPOCHS = 4
-_CURVE_POINTS = 400
-_POINT_DRAWS = 200  # over fewer, a share would show mostly rounding
+_MIN_CURVE_POINTS = 8
+_MAX_CURVE_POINTS = 400
+_DRAWS_PER_POINT = 200  # over fewer, a share would show mostly rounding
+
+Curves = dict[str, list[tuple[int, float]]]  # by source: (step, value)
 
 
 class SourcePlan(msgspec.Struct, frozen=True):
@@ -35,8 +39,10 @@ class RunPlan(msgspec.Struct, frozen=True):
 class Forecast:
     """A mix carried on to `steps`. Beyond a policy's known steps, its weights stand in for it."""
 
-    def __init__(self, mix: Mix, steps: int, sample_tokens: int | None) -> None:
-        self._sample_tokens = sample_tokens
+    def __init__(self, run: TracedRun, steps: int | None) -> None:
+        mix = run.mix
+        steps = steps or run.planned_steps()
+        self._sample_tokens = run.sample_tokens
         self._warnings = []
         if mix.rules.policy and steps > mix.step:
             self._warnings.append(
@@ -44,14 +50,14 @@ class Forecast:
                 "this plan assumes the configured weights."
             )
         self._mix = mix.branch(replace(mix.rules, policy=None))
-        self.steps = whole(steps, "--steps", 1, self._mix.timeline.last_step)
-        if not self._mix.reaches(steps - 1):
-            self.steps = self._mix.timeline.known_steps
+        self.steps = self._mix.steps_within(check_int(steps, "--steps", 1, self._mix.last_step))
+        if self.steps < steps:
             self._warnings.append(f"max_epochs ends the run after {self.steps:,} steps.")
 
     def summary(self) -> RunPlan:
         sample_tokens = self._sample_tokens
-        drawn, served = self._mix.drawn(self.steps), self._served()
+        drawn = self._mix.drawn(self.steps)
+        served = self._served()
         total = max(1, sum(served.values()))
         sources = [
             SourcePlan(
@@ -70,34 +76,46 @@ class Forecast:
             for source in sources
             if source.epochs > _MANY_EPOCHS
         ]
-        return RunPlan(1, self.steps, self._mix.rules.batch_size, sources, self._warnings + repeats)
+        return RunPlan(
+            version=1,
+            steps=self.steps,
+            batch_size=self._mix.rules.batch_size,
+            sources=sources,
+            warnings=self._warnings + repeats,
+        )
 
-    def curves(self) -> dict[str, dict[str, list[tuple[int, float]]]]:
-        """(step, value) for each source: its share since the point before, and its epochs."""
+    def curves(self) -> dict[str, Curves]:
+        """By panel: each source's share since the point before, and its epochs."""
         if not self.steps:
             raise FeedlineError(
                 "There is nothing to plot: max_epochs ends the run before its first step. "
                 "Raise it, or lower the batch size."
             )
-        points = min(_CURVE_POINTS, self.steps * self._mix.rules.batch_size // _POINT_DRAWS + 8)
+        draws = self.steps * self._mix.rules.batch_size
+        points = min(_MAX_CURVE_POINTS, _MIN_CURVE_POINTS + draws // _DRAWS_PER_POINT)
         steps = sorted({self.steps * point // points for point in range(points + 1)})
-        cursors = np.array([self._mix.timeline.history.cursors(step) for step in steps])
+        cursors = np.array([self._mix.cursors(step) for step in steps])  # (points, sources)
         counts = np.diff(cursors, axis=0)
-        shares = np.repeat(counts / counts.sum(axis=1, keepdims=True), 2, axis=0)
-        edges = np.repeat(steps, 2)[1:-1].tolist()
-        panels = {"share": (edges, shares), "epochs": (steps, cursors / self._mix.order.sizes)}
+        shares = counts / counts.sum(axis=1, keepdims=True)
+        # A share holds from one point to the next, so it is drawn at both: a staircase.
+        stair_steps = np.repeat(steps, 2)[1:-1].tolist()
         return {
-            title: {
-                name: list(zip(x, y, strict=True))
-                for name, y in zip(self._mix.names, values.T.tolist(), strict=True)
-            }
-            for title, (x, values) in panels.items()
+            "share": self._by_source(stair_steps, np.repeat(shares, 2, axis=0)),
+            "epochs": self._by_source(steps, cursors / self._mix.order.sizes),
+        }
+
+    def _by_source(self, steps: list[int], values: NDArray[np.float64]) -> Curves:
+        """`values` is (steps, sources)."""
+        return {
+            name: list(zip(steps, column, strict=True))
+            for name, column in zip(self._mix.names, values.T.tolist(), strict=True)
         }
 
     def _served(self) -> Mapping[str, int]:
-        history = self._mix.timeline.history
-        counts = history.cursors(self.steps)
+        """Each source's draws, less those of skipped steps."""
+        counts = self._mix.cursors(self.steps)
         for skipped in self._mix.skips:
-            start, stop = min(skipped.start, self.steps), min(skipped.stop, self.steps)
-            counts -= history.cursors(stop) - history.cursors(start)
+            start = min(skipped.start, self.steps)
+            stop = min(skipped.stop, self.steps)
+            counts -= self._mix.cursors(stop) - self._mix.cursors(start)
         return dict(zip(self._mix.names, counts.tolist(), strict=True))

@@ -1,0 +1,3 @@
+"""From samples to the arrays that a model takes."""
+
+from feedline.loading.objectives.causal import Causal as Causal  # SHIM

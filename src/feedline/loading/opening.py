@@ -1,0 +1,217 @@
+"""Opening one split of what a recipe's [data] table names. Only headers and probes are read."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from feedline import storage
+from feedline.errors import FeedlineError
+from feedline.loading.objectives.causal import Causal
+from feedline.loading.objectives.protocol import Objective
+from feedline.loading.objectives.seq2seq import Seq2seq
+from feedline.loading.objectives.span_corruption import SpanCorruptionObjective
+from feedline.loading.objectives.vocabulary import plain_vocabulary
+from feedline.loading.samples.protocol import Samples
+from feedline.loading.samples.token_streams import MegatronStream
+from feedline.loading.samples.windows import Part, Windows
+from feedline.loading.tokenizer_choice import TokenizerChoice
+from feedline.mixing.state import SourceIdentity
+from feedline.recipe.data import SPLITS, DataSource, DataTable, SplitName
+from feedline.recipe.reading import Recipe
+from feedline.threads import map_all
+from feedline.tokens.files import find_prefixes, open_dataset_files
+from feedline.tokens.meta import Meta, open_meta
+
+_DATASETS_OPENED_AT_ONCE = 128
+_TEXT_FILES_OPENED_AT_ONCE = 8  # each may have to be indexed
+
+
+class NoSamplesError(FeedlineError):
+    """The split that was asked for is empty."""
+
+
+@dataclass(frozen=True)
+class OpenSplit:
+    """One split of all sources, which are numbered in the order of their names."""
+
+    name: SplitName
+    table: DataTable
+    sources: dict[str, DataSource]
+    samples: Samples
+    objective: Objective
+    tokenizer: TokenizerChoice
+
+    def identities(self) -> dict[str, SourceIdentity]:
+        identities = {}
+        for number, (name, source) in enumerate(self.sources.items()):
+            of_files = " ".join(self.samples.fingerprints(number))
+            identities[name] = SourceIdentity(
+                size=self.samples.sizes[number],
+                fingerprint=hashlib.blake2b(of_files.encode(), digest_size=16).hexdigest(),
+                tokenizer=self.tokenizer.recorded_digest,
+                location={key: getattr(source, key) for key in self.samples.location_keys},
+            )
+        return identities
+
+    def settings(self) -> dict[str, Any]:
+        """Whatever decides which tokens a sample holds, or where it stands."""
+        settings: dict[str, Any] = {
+            "kind": "Loader",
+            "seed": self.table.seed,
+            "seq_length": self.table.seq_length,
+            "objective": self.table.objective,
+            "shuffle": self.table.shuffle,
+        }
+        if self.table.shuffle == "block":
+            settings["block_size"] = self.table.block_size
+            settings["lanes"] = self.table.lanes
+        settings |= self.objective.settings()
+        settings["split"] = self.table.split_bounds()[1:3]
+        return settings
+
+
+class _Selection(NamedTuple):
+    """The sequences or records of a path that lie between two fractions of their number."""
+
+    path: str
+    low: float
+    high: float
+
+
+class _Opened(NamedTuple):
+    samples: Samples
+    objective: Objective
+    tokenizer: TokenizerChoice
+
+
+def open_split(
+    recipe: Recipe, name: SplitName, sources: Mapping[str, DataSource] | None = None
+) -> OpenSplit:
+    """`sources`, sorted by name, take the place of the recipe's own."""
+    if name not in SPLITS:
+        raise FeedlineError(f'split is {name!r}. Use "train", "valid" or "test".')
+    table = recipe.table("data", DataTable)
+    sources = dict(sources or table.named_sources())
+    patterns = [_patterns(table, source, name) for source in sources.values()]
+    if table.objective == "seq2seq":
+        opened = _open_text_pairs(recipe, table, list(sources.values()), patterns)
+    else:
+        opened = _open_windows(recipe, table, list(sources), patterns)
+    split = OpenSplit(name, table, sources, opened.samples, opened.objective, opened.tokenizer)
+    _check_not_empty(recipe, split)
+    return split
+
+
+def _patterns(table: DataTable, source: DataSource, split: SplitName) -> list[_Selection]:
+    """A source's paths or globs for a split, as the recipe spells them."""
+    own_paths = {"train": None, "valid": source.valid_path, "test": source.test_path}[split]
+    paths = source.path if own_paths is None else own_paths
+    if isinstance(paths, str):
+        paths = [paths]
+    if own_paths is not None:
+        return [_Selection(storage.as_path(path), 0.0, 1.0) for path in paths]
+    number = SPLITS.index(split)
+    low, high = table.split_bounds()[number : number + 2]
+    return [_Selection(storage.as_path(path), low, high) for path in paths if low < high]
+
+
+def _open_windows(
+    recipe: Recipe, table: DataTable, names: list[str], patterns: list[list[_Selection]]
+) -> _Opened:
+    sources, metas = _open_parts(recipe, patterns)
+    tokenizer = TokenizerChoice(recipe, table, metas)
+    has_files = any(sources)  # without any, the split is refused, and no tokenizer is needed
+    if table.objective == "span_corruption" and has_files:
+        vocabulary = plain_vocabulary(tokenizer.load(), tokenizer.find_eod_id())
+        corruption = SpanCorruptionObjective(vocabulary, table, names)
+        windows = Windows(sources, corruption.raw_length, stride=corruption.raw_length)
+        return _Opened(windows, corruption, tokenizer)
+    marks_documents = table.eod_mask_loss or table.reset_position_ids or table.cu_seqlens
+    causal = Causal(
+        seq_length=table.seq_length,
+        eod_id=tokenizer.eod_id() if marks_documents and has_files else None,
+        eod_mask_loss=table.eod_mask_loss,
+        reset_position_ids=table.reset_position_ids,
+        cu_seqlens=table.cu_seqlens,
+    )
+    windows = Windows(sources, table.seq_length + 1, stride=table.seq_length)
+    return _Opened(windows, causal, tokenizer)
+
+
+def _open_parts(
+    recipe: Recipe, patterns: list[list[_Selection]]
+) -> tuple[list[list[Part]], list[Meta]]:
+    """Each source's parts, and every `P.meta/`. What several sources name is opened once."""
+    globs = list(dict.fromkeys(pattern.path for source in patterns for pattern in source))
+    threads = _threads(map(recipe.resolve, globs), _DATASETS_OPENED_AT_ONCE)
+    found = map_all(partial(find_prefixes, base=recipe.folder), globs, threads)
+    prefixes = dict(zip(globs, found, strict=True))
+    datasets = [
+        [pattern._replace(path=prefix) for pattern in source for prefix in prefixes[pattern.path]]
+        for source in patterns
+    ]
+    distinct = list(dict.fromkeys(dataset for source in datasets for dataset in source))
+    opened = dict(zip(distinct, map_all(_open_part, distinct, threads), strict=True))
+    parts = [[opened[dataset][0] for dataset in source] for source in datasets]
+    return parts, [meta for _, meta in opened.values() if meta]
+
+
+def _open_part(dataset: _Selection) -> tuple[Part, Meta | None]:
+    files = open_dataset_files(dataset.path)
+    start = files.token_offset(round(dataset.low * files.sequences))
+    stop = files.token_offset(round(dataset.high * files.sequences))
+    meta = open_meta(files)
+    return Part(MegatronStream(files, meta), start, stop), meta
+
+
+def _open_text_pairs(
+    recipe: Recipe,
+    table: DataTable,
+    sources: Sequence[DataSource],
+    patterns: list[list[_Selection]],
+) -> _Opened:
+    # Imported here, so that a Loader of tokens starts without the readers of records.
+    from feedline.loading.samples.text_pairs import PairFile, Records, TextPairs
+
+    cache_dir = recipe.resolve(table.cache_dir) if table.cache_dir else None
+
+    def open_records(source: DataSource, selection: _Selection) -> Records:
+        file = PairFile(selection.path, source, cache_dir)
+        indices = range(round(selection.low * len(file)), round(selection.high * len(file)))
+        return Records(file, indices)
+
+    records = []
+    for source, source_patterns in zip(sources, patterns, strict=True):
+        files = [
+            pattern._replace(path=path)
+            for pattern in source_patterns
+            for path in storage.expand(pattern.path, recipe.folder)
+        ]
+        threads = _threads([file.path for file in files], _TEXT_FILES_OPENED_AT_ONCE)
+        records.append(map_all(partial(open_records, source), files, threads))
+    tokenizer = TokenizerChoice(recipe, table, [])
+    vocabulary = plain_vocabulary(tokenizer.load(), table.eod_id)
+    objective = Seq2seq(vocabulary, table.seq_length, table.target_length or 0)
+    return _Opened(TextPairs(records), objective, tokenizer)
+
+
+def _threads(paths: Iterable[str], most: int) -> int:
+    return most if any(map(storage.has_high_latency, paths)) else 1
+
+
+def _check_not_empty(recipe: Recipe, split: OpenSplit) -> None:
+    """Each source must have a sample to train on. For the other splits, any one will do."""
+    sizes = split.samples.sizes
+    if split.name == "train" and not all(sizes):
+        number = sizes.index(0)
+        raise NoSamplesError(
+            f'{recipe.name}: source "{list(split.sources)[number]}" has '
+            f"{split.samples.why_empty(number)}, or leave it out."
+        )
+    if not any(sizes):
+        raise NoSamplesError(
+            f"{recipe.name}: no source has a whole sample in the {split.name} split. Give it a "
+            f'share, like split = "980,10,10" in [data], or give a source a {split.name}_path.'
+        )

@@ -1,0 +1,1 @@
+"""Reading the samples of a step: when it is asked for, or ahead of time."""

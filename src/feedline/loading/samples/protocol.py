@@ -1,0 +1,54 @@
+"""What a `Loader` and `trace` need of samples, whatever they are made of.
+
+One object serves all sources of a split. A source is its place among their sorted names, and a
+sample is its number within that source, in file order.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from feedline.order.permutation import Ints
+
+Decode = Callable[[list[int]], str]  # from token ids to text
+
+
+class Document(NamedTuple):
+    """A document, and the line that it was made from if that is recorded."""
+
+    dataset: str | None
+    document: int
+    file: str | None
+    line: int | None
+
+
+class Samples(Protocol):
+    sizes: list[int]  # the samples of each source
+    sample_tokens: int | None  # how many tokens of the data a sample uses up, if that is fixed
+    sample_bytes: int  # what a sample takes in memory while it waits to be used
+    high_latency: bool  # whether reads wait for a server, and so are best made many at once
+    contiguous: bool  # whether one request reads any number of consecutive samples
+    location_keys: Sequence[str]  # the keys of a recipe's source that decide its samples
+
+    def fingerprints(self, source: int) -> list[str]:
+        """One for each of the source's files. They depend on content, and never on a path."""
+
+    def why_empty(self, source: int) -> str:
+        """For a source without samples: what it has, and what to do about it."""
+
+    def gather(self, source: Ints, sample: Ints) -> Any:
+        """The given samples, read one after another, in the form that the objective takes."""
+
+    def read_consecutive(self, source: int, first: int, count: int) -> Any:
+        """`count` samples from `first` on, in the same form."""
+
+    def documents(self, source: int, sample: int) -> list[Document]:
+        """The documents that have a part in a sample, in their order there."""
+
+    def preview(self, source: int, sample: int, decode: Decode | None) -> str | None:
+        """The start of a sample's text. None if that takes a tokenizer and none is given."""
+
+    def input_files(self, source: int) -> list[str]:
+        """The files whose records the source was made from, as far as they are recorded."""
+
+    def samples_with(self, source: int, file: str, line: int) -> list[int]:
+        """The samples that hold any part of a line of one of the `input_files`."""

@@ -1,0 +1,78 @@
+"""The tokens of one dataset as a flat stream, and the way from a token to its input line."""
+
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.loading.samples.protocol import Document
+from feedline.tokens.files import DatasetFiles
+from feedline.tokens.meta import NO_INPUT, Meta
+from feedline.tokens.search import documents_in
+
+
+class TokenStream(Protocol):
+    """All that `Windows` knows of a format. Places count tokens from the stream's start."""
+
+    dtype: np.dtype[Any]
+    fingerprint: str
+    high_latency: bool
+
+    def read(self, start: int, stop: int) -> NDArray[Any]: ...
+
+    def read_each(self, starts: Iterable[int], targets: Iterable[NDArray[Any]]) -> None:
+        """Fill each target, an array of the stream's dtype, with the tokens from its start on."""
+
+    def documents(self, start: int, stop: int) -> list[Document]:
+        """The documents that hold any of these tokens."""
+
+    def input_files(self) -> list[str]: ...
+
+    def spans_from(self, file: str, line: int) -> list[tuple[int, int]]:
+        """The start and stop of each document that was made from a line."""
+
+
+class MegatronStream:
+    """A `.bin` file. Its `.idx` knows the documents, and its `P.meta/`, if any, their origins."""
+
+    def __init__(self, files: DatasetFiles, meta: Meta | None) -> None:
+        self.meta = meta
+        self.dtype = files.dtype
+        self.fingerprint = files.fingerprint
+        self.high_latency = files.bin.high_latency
+        self._files = files
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        width = self.dtype.itemsize
+        content = self._files.bin.read(start * width, (stop - start) * width)
+        return np.frombuffer(content, self.dtype)
+
+    def read_each(self, starts: Iterable[int], targets: Iterable[NDArray[Any]]) -> None:
+        width = self.dtype.itemsize
+        self._files.bin.read_each([start * width for start in starts], targets)
+
+    def documents(self, start: int, stop: int) -> list[Document]:
+        prefix = self._files.prefix
+        numbers = documents_in(self._files, start, stop)
+        if self.meta is None or not numbers:
+            return [Document(prefix, number, None, None) for number in numbers]
+        origins = self.meta.origins(numbers[0], numbers[-1] + 1).tolist()  # in one read
+        documents = []
+        for number in numbers:
+            file, line = origins[number - numbers[0]]
+            if file == NO_INPUT:
+                documents.append(Document(prefix, number, None, None))
+            else:
+                path = self.meta.manifest.inputs[file].path
+                documents.append(Document(prefix, number, path, line))
+        return documents
+
+    def input_files(self) -> list[str]:
+        return [entry.path for entry in self.meta.manifest.inputs] if self.meta else []
+
+    def spans_from(self, file: str, line: int) -> list[tuple[int, int]]:
+        if self.meta is None or file not in self.input_files():
+            return []
+        documents = self.meta.documents_from(file, line)
+        return [self._files.document_span(document) for document in documents]

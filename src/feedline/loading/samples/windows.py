@@ -1,0 +1,136 @@
+"""Samples as windows over streams of tokens.
+
+A source's parts join end to end. So do all sources, on one axis, so that a single search finds the
+files of a whole batch.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.loading.samples.protocol import Decode, Document
+from feedline.loading.samples.token_streams import TokenStream
+from feedline.order.permutation import Ints
+
+_PREVIEW_TOKENS = 64
+
+
+class Part(NamedTuple):
+    """The tokens of a stream from `start` up to `stop`, such as one split of one dataset."""
+
+    stream: TokenStream
+    start: int
+    stop: int
+
+    @property
+    def tokens(self) -> int:
+        return self.stop - self.start
+
+
+class Windows:
+    """`Samples` of which number k is `length` tokens from token k x `stride` of its source."""
+
+    contiguous = True
+    location_keys: Sequence[str] = ("path",)
+
+    def __init__(self, sources: Sequence[Sequence[Part]], length: int, stride: int) -> None:
+        self._sources = sources
+        self._length = length
+        self._stride = stride
+        self._tokens = [sum(part.tokens for part in parts) for parts in sources]
+        self._parts = [part for parts in sources for part in parts if part.tokens]
+        self._dtype = np.result_type(np.uint8, *{part.stream.dtype for part in self._parts})
+        # Places on the common axis. Adding a part's shift to one gives the place in its stream.
+        self._source_starts = np.cumsum([0, *self._tokens])
+        self._part_ends = np.cumsum([part.tokens for part in self._parts], dtype=np.int64)
+        self._shifts = np.array([part.stop for part in self._parts], np.int64) - self._part_ends
+
+        self.sizes = [max(0, (tokens - length) // stride + 1) for tokens in self._tokens]
+        self.sample_tokens: int | None = stride
+        self.sample_bytes = length * self._dtype.itemsize
+        self.high_latency = any(part.stream.high_latency for part in self._parts)
+
+    def fingerprints(self, source: int) -> list[str]:
+        return [part.stream.fingerprint for part in self._sources[source]]
+
+    def why_empty(self, source: int) -> str:
+        return (
+            f"{self._tokens[source]:,} tokens to train on, and a sample needs {self._length:,}. "
+            "Lower seq_length"
+        )
+
+    def gather(self, source: Ints, sample: Ints) -> NDArray[Any]:
+        """(rows, length). No file stays open afterwards, so any number of files will do.
+
+        This reads and does not map. A mapping is quicker only for pages that were used before,
+        which in a first epoch none were, and it kills the process if the file is cut.
+        """
+        windows = np.empty((len(source), self._length), self._dtype)
+        places = self._source_starts[source] + sample * self._stride
+        part_numbers = self._part_ends.searchsorted(places, "right")
+        starts = (places + self._shifts[part_numbers]).tolist()
+        rows_by_part = defaultdict(list)
+        for row, number in enumerate(part_numbers.tolist()):
+            rows_by_part[number].append(row)
+        for number, rows in rows_by_part.items():
+            part = self._parts[number]
+            # A window that runs into the next part, or needs a wider dtype, takes the slow way.
+            last_start = part.stop - self._length if part.stream.dtype == self._dtype else -1
+            whole = [row for row in rows if starts[row] <= last_start]
+            part.stream.read_each([starts[row] for row in whole], [windows[row] for row in whole])
+            if len(whole) < len(rows):
+                for row in set(rows).difference(whole):
+                    windows[row] = self.read_consecutive(int(source[row]), int(sample[row]), 1)[0]
+        return windows
+
+    def read_consecutive(self, source: int, first: int, count: int) -> NDArray[Any]:
+        """(count, length), for one read of each dataset that the samples touch."""
+        spans = self._spans(source, first, count)
+        chunks = [stream.read(start, stop) for stream, start, stop in spans]
+        tokens = chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
+        strides = (self._stride * tokens.itemsize, tokens.itemsize)
+        return np.ndarray((count, self._length), tokens.dtype, tokens, strides=strides)
+
+    def documents(self, source: int, sample: int) -> list[Document]:
+        documents = []
+        for stream, start, stop in self._spans(source, sample, 1):
+            documents += stream.documents(start, stop)
+        return documents
+
+    def preview(self, source: int, sample: int, decode: Decode | None) -> str | None:
+        if decode is None:
+            return None
+        return decode(self.read_consecutive(source, sample, 1)[0, :_PREVIEW_TOKENS].tolist())
+
+    def input_files(self, source: int) -> list[str]:
+        return [file for part in self._sources[source] for file in part.stream.input_files()]
+
+    def samples_with(self, source: int, file: str, line: int) -> list[int]:
+        found: set[int] = set()
+        tokens_before = 0
+        for part in self._sources[source]:
+            for start, stop in part.stream.spans_from(file, line):
+                # From places in the stream to places in the source.
+                start = tokens_before + max(start, part.start) - part.start
+                stop = tokens_before + min(stop, part.stop) - part.start
+                if start < stop:
+                    first = max(0, (start - self._length) // self._stride + 1)
+                    last = min(self.sizes[source] - 1, (stop - 1) // self._stride)
+                    found.update(range(first, last + 1))
+            tokens_before += part.tokens
+        return sorted(found)
+
+    def _spans(self, source: int, first: int, count: int) -> Iterator[Part]:
+        """Where the tokens of `count` consecutive samples lie."""
+        start = int(self._source_starts[source]) + first * self._stride
+        stop = start + (count - 1) * self._stride + self._length
+        number = int(self._part_ends.searchsorted(start, "right"))
+        while start < stop:
+            end = min(stop, int(self._part_ends[number]))
+            shift = int(self._shifts[number])
+            yield Part(self._parts[number].stream, start + shift, end + shift)
+            start = end
+            number += 1

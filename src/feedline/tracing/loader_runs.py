@@ -1,0 +1,73 @@
+"""A run that a `Loader` feeds: `feedline train`, or any training loop with a [data] table."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import msgspec
+
+from feedline.errors import FeedlineError
+from feedline.loading.batches import BatchBuilder
+from feedline.loading.opening import OpenSplit, open_split
+from feedline.loading.samples.protocol import Decode
+from feedline.mixing.state import check_same_source
+from feedline.recipe.data import DataSource
+from feedline.recipe.reading import Recipe
+from feedline.reporting import Reporter
+from feedline.threads import map_all
+from feedline.tracing.protocol import SampleContent, TracedSource
+
+_SAMPLES_READ_AT_ONCE = 32
+
+
+class LoaderRun:
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._split = open_split(recipe, "train")
+        self.mix = BatchBuilder(self._split).new_mix(recipe, run_code=False)
+        self.sample_tokens = self._split.samples.sample_tokens
+
+    def planned_steps(self) -> int:
+        """The recipe's steps, else those of the state, else as many as the samples would fill."""
+        steps = self._recipe.unchecked("train", "steps")
+        if isinstance(steps, int) and steps > 0:
+            return steps
+        return self.mix.step or -(-sum(self._split.samples.sizes) // self.mix.rules.batch_size)
+
+    def source(self, name: str, reporter: Reporter) -> TracedSource | None:
+        """One that has left the recipe is sought where it last was."""
+        if name in self._split.sources:
+            return _LoaderSource(self._split, list(self._split.sources).index(name))
+        saved = self.mix.sources[name]
+        try:
+            location = msgspec.convert(saved.location, DataSource)
+            split = open_split(self._recipe, "train", {name: location})
+            check_same_source(name, saved, split.identities()[name])
+        except (FeedlineError, msgspec.ValidationError) as error:
+            reporter.say(
+                f'"{name}" has left the recipe and cannot be read where it was, so its documents '
+                f"are left out. To see them, list it again with weight 0. ({error})"
+            )
+            return None
+        return _LoaderSource(split, 0)
+
+
+class _LoaderSource:
+    def __init__(self, split: OpenSplit, number: int) -> None:
+        self._samples = split.samples
+        self._tokenizer = split.tokenizer
+        self._number = number
+
+    def contents(self, samples: Sequence[int]) -> list[SampleContent]:
+        decode = self._tokenizer.load().decode if self._tokenizer.is_known else None
+        threads = _SAMPLES_READ_AT_ONCE if self._samples.high_latency else 1
+        return map_all(partial(self._content, decode), samples, threads)
+
+    def input_files(self) -> list[str]:
+        return self._samples.input_files(self._number)
+
+    def samples_with(self, file: str, line: int) -> list[int]:
+        return self._samples.samples_with(self._number, file, line)
+
+    def _content(self, decode: Decode | None, sample: int) -> SampleContent:
+        documents = self._samples.documents(self._number, sample)
+        return SampleContent(documents, self._samples.preview(self._number, sample, decode))

@@ -1,0 +1,33 @@
+"""What `plan` and `trace` need of a run, whichever command it is of."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from feedline.loading.samples.protocol import Document
+from feedline.mixing.mix import Mix
+from feedline.reporting import Reporter
+
+
+class SampleContent(NamedTuple):
+    documents: list[Document]
+    text: str | None  # its start at least; None where it cannot be decoded
+
+
+class TracedSource(Protocol):
+    def contents(self, samples: Sequence[int]) -> list[SampleContent]: ...
+
+    def input_files(self) -> list[str]:
+        """The files whose lines the samples were made from."""
+
+    def samples_with(self, file: str, line: int) -> list[int]: ...
+
+
+class TracedRun(Protocol):
+    mix: Mix
+    sample_tokens: int | None  # how many tokens of the data a sample uses up, if that is fixed
+
+    def planned_steps(self) -> int:
+        """How long the run is meant to be."""
+
+    def source(self, name: str, reporter: Reporter) -> TracedSource | None:
+        """One of the mix's sources. None, with a remark, if it can no longer be read."""
