@@ -6,8 +6,8 @@ import torch
 from support.t5 import padded_batch, tiny_config, whole_network
 
 from feedline import FeedlineError
+from feedline.models.bias import attention_bias, relative_buckets
 from feedline.models.dropout import Dropout
-from feedline.models.layers import relative_buckets
 from feedline.models.t5 import T5
 from feedline.order.hashing import subkeys
 
@@ -30,7 +30,7 @@ def test_buckets_are_those_of_megatron_and_the_paper():
 def test_the_cross_attention_bias_is_bidirectional_in_key_minus_query():
     network = whole_network(tiny_config(cross_attention_bias=True))
     table, visible = network.decoder.cross_bias, torch.ones(1, 1, 1, 11, dtype=torch.bool)
-    bias = network.decoder.biased(visible, table, range(2, 7), True)
+    bias = attention_bias(network.config, visible, table, range(2, 7), 11, bidirectional=True)
     for query, key in itertools.product(range(2, 7), range(11)):
         bucket = relative_buckets(torch.tensor(key - query), True, 8, 9)
         assert torch.equal(bias[0, :, query - 2, key], table[bucket])

@@ -23,6 +23,7 @@ class Case:
     parallel: ParallelTable
     train: TrainTable
     unsummed: str | None = None  # a table whose sum is left out on purpose
+    overlapped: bool = False  # the gradient sums, with the backward pass, as on GPUs
 
     @property
     def ranks(self):
@@ -45,7 +46,8 @@ def run_cases(cases, launch):
 
 def _run_case(case, world):
     layout = plan_layout(case.parallel, case.config, SHAPES)
-    learner = Learner(case.config, layout, SHAPES, case.train, SEED, world)
+    with mock.patch("feedline.training.gradients.sums_overlap", return_value=case.overlapped):
+        learner = Learner(case.config, layout, SHAPES, case.train, SEED, world)
     learner.network.fill(functools.partial(initial_value, case.config, SEED))
     named, seen = dict(learner.network.named_parameters()), Seen()
     rows = SHAPES.batch_size // layout.replicas

@@ -13,6 +13,15 @@ from feedline.training.layout import BatchShape
 
 SHAPES = BatchShape(batch_size=12, seq_length=11, target_length=7)
 SEED = 5
+T5_BASE = T5Config(
+    vocab_size=32128,
+    d_model=768,
+    d_ff=3072,
+    heads=12,
+    d_head=64,
+    encoder=Side(12),
+    decoder=Side(12),
+)
 
 
 def tiny_config(encoder="relative", decoder="relative", layers=(4, 5), **changes):

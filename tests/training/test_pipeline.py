@@ -45,6 +45,7 @@ LAYOUTS = {
     "4 replicas": ParallelTable(data_parallel=4, microbatches=3),
 }
 LONG_RUNS = ("2+2", "3+5 interleaved", "2+2, 2 replicas")
+WITH_REPLICAS = ("4 replicas", "3+3 interleaved, 2 replicas", "2+2, 2 replicas")
 TABLES = ("embedding", "encoder.bias", "decoder.bias", "decoder.cross_bias")
 OPTIMIZER = {"lr": 0.01, "weight_decay": 0.1, "clip_norm": 0.5}
 
@@ -64,6 +65,10 @@ CASES = {
     **{
         ("unsummed", name): Case(BUSY, LAYOUTS["2+2"], train_table(steps=2), name)
         for name in TABLES
+    },
+    **{
+        (name, "overlapped"): Case(BUSY, LAYOUTS[name], train_table(steps=3), overlapped=True)
+        for name in WITH_REPLICAS
     },
     "bf16": Case(BUSY, LAYOUTS["2+2"], train_table(steps=20, precision="bf16")),
     "recomputed": Case(BUSY, LAYOUTS["2+2"], train_table(activation_checkpointing=True)),
@@ -145,6 +150,14 @@ def test_twenty_clipped_steps_follow_one_process_and_keep_copies_identical(layou
     assert results((layout, "long"))[0].losses == pytest.approx(losses, abs=1e-10)
     assert results((layout, "long"))[0].norms == pytest.approx(norms, abs=1e-10)
     assert drifted_copies((layout, "long")) == set()
+
+
+@pytest.mark.parametrize("layout", WITH_REPLICAS)
+def test_sums_that_overlap_the_backward_pass_give_the_same_gradients(layout):
+    key = (layout, "overlapped")
+    assert wrong_gradients(key) == set()
+    assert results(key)[0].norms == pytest.approx(one_process(BUSY, 3)[2], abs=1e-10)
+    assert drifted_copies(key) == set()
 
 
 @pytest.mark.parametrize("table", TABLES)

@@ -135,6 +135,13 @@ def test_a_recipe_that_cannot_run_is_refused_and_leaves_nothing(recipe, run, set
     assert not run.exists()
 
 
+def test_a_pipeline_that_runs_out_of_memory_gets_advice(recipe):
+    write_pairs(recipe.parent / "pairs.jsonl")
+    rows = ("data.seq_length=1000000", "data.batch_size=2")  # attention would take terabytes
+    with pytest.raises(FeedlineError, match=r"^The model or a microbatch does not fit in memory"):
+        train(recipe, *SEQ2SEQ, *rows, "parallel.pipeline=2")
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [([*WORDS, "more"], "has room for 143"), (["The", *WORDS[1:]], "other ids than")],

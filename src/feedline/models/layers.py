@@ -1,6 +1,5 @@
 """One T5 layer. Shapes: B rows, Q queries, K keys, H heads, D = d_model."""
 
-import math
 from dataclasses import dataclass
 from typing import cast
 
@@ -12,32 +11,18 @@ from feedline.models.config import SideName, T5Config
 from feedline.models.dropout import Dropout
 
 # Keys and values of earlier positions, for each attention, while generating.
-Cache = dict["Attention", tuple[Tensor, Tensor]]
-
-
-def relative_buckets(offset: Tensor, bidirectional: bool, buckets: int, distance: int) -> Tensor:
-    """The bucket of each key-minus-query offset: exact when near, logarithmic up to `distance`."""
-    if bidirectional:
-        buckets //= 2
-        first, gap = (offset > 0) * buckets, offset.abs()
-    else:
-        first, gap = torch.zeros_like(offset), (-offset).clamp(min=0)
-    exact = buckets // 2
-    # In float32 and in this order, so that the boundaries fall where pretrained models have them.
-    spread = torch.log(gap.clamp(min=exact).float() / exact) / math.log(distance / exact)
-    far = exact + (spread * (buckets - exact)).long()
-    return first + torch.where(gap < exact, gap, far.clamp(max=buckets - 1))
+KeyValueCache = dict["Attention", tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
-class Context:
+class PassInputs:
     """What all layers of a side share in one pass."""
 
     dropout: Dropout
-    bias: Tensor  # broadcasts to [B, H, Q, Q]; masks are part of it
-    memory: Tensor | None = None  # the encoder's output [B, K, D]
-    memory_bias: Tensor | None = None  # broadcasts to [B, H, Q, K]
-    cache: Cache | None = None
+    bias: Tensor | None  # broadcasts to [B, H, Q, Q]; masks are part of it
+    encoder_output: Tensor | None = None  # [B, K, D], for the decoder
+    cross_bias: Tensor | None = None  # broadcasts to [B, H, Q, K]
+    cache: KeyValueCache | None = None
 
 
 class Norm(nn.Module):
@@ -64,37 +49,60 @@ class Attention(nn.Module):
         self.o = nn.Parameter(torch.empty(config.d_model, inner))
 
     def forward(
-        self, x: Tensor, memory: Tensor | None, bias: Tensor, dropout: Dropout, cache: Cache | None
+        self,
+        x: Tensor,
+        encoder_output: Tensor | None,  # None for self-attention
+        bias: Tensor | None,
+        dropout: Dropout,
+        cache: KeyValueCache | None,
     ) -> Tensor:
-        x = self.norm(x)
-        queries = self._project(x, self.q)
-        keys, values = self._keys_and_values(x, memory, cache)
-        if dropout.rate or x.is_cpu:
-            # The fused kernel draws its own dropout masks, and on a CPU cannot train a bias.
-            weights = torch.softmax(queries @ keys.mT + bias, dim=-1).to(values.dtype)
-            mixed = dropout.at("weights")(weights) @ values
-        else:
-            bias = bias.expand(*queries.shape[:3], -1)
-            mixed = functional.scaled_dot_product_attention(queries, keys, values, bias, scale=1.0)
+        queries, keys, values = self._queries_keys_values(self.norm(x), encoder_output, cache)
+        attend = _attend_plainly if x.is_cpu else _attend_fused
+        mixed = attend(queries, keys, values, bias, dropout.at("weights"))
         return dropout(functional.linear(mixed.transpose(1, 2).flatten(2), self.o))
 
-    def _keys_and_values(
-        self, x: Tensor, memory: Tensor | None, cache: Cache | None
-    ) -> tuple[Tensor, Tensor]:
+    def _queries_keys_values(
+        self, x: Tensor, encoder_output: Tensor | None, cache: KeyValueCache | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         past = cache.get(self) if cache else None
-        if past and memory is not None:
-            return past
-        source = x if memory is None else memory
-        keys, values = self._project(source, self.k), self._project(source, self.v)
-        if past:
-            keys, values = torch.cat([past[0], keys], 2), torch.cat([past[1], values], 2)
+        if encoder_output is None:
+            queries, keys, values = self._project(x, self.q, self.k, self.v)
+            if past:
+                keys = torch.cat([past[0], keys], dim=2)
+                values = torch.cat([past[1], values], dim=2)
+        else:
+            (queries,) = self._project(x, self.q)
+            keys, values = past or self._project(encoder_output, self.k, self.v)
         if cache is not None:
-            cache[self] = keys, values
-        return keys, values
+            cache[self] = (keys, values)
+        return queries, keys, values
 
-    def _project(self, x: Tensor, weight: Tensor) -> Tensor:
-        """[B, length, D] to [B, H, length, d_head]."""
-        return functional.linear(x, weight).view(*x.shape[:2], self.heads, -1).transpose(1, 2)
+    def _project(self, x: Tensor, *matrices: Tensor) -> list[Tensor]:
+        """[B, length, D] to [B, H, length, d_head], by each matrix."""
+        if x.is_cpu or len(matrices) == 1:
+            outputs = [functional.linear(x, matrix) for matrix in matrices]
+        else:  # one wide product takes a GPU fewer kernels
+            outputs = list(functional.linear(x, torch.cat(matrices)).chunk(len(matrices), dim=-1))
+        return [output.unflatten(-1, (self.heads, -1)).transpose(1, 2) for output in outputs]
+
+
+def _attend_plainly(
+    queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, dropout: Dropout
+) -> Tensor:
+    """For a CPU, whose fused kernel can neither train a bias nor take our dropout masks."""
+    scores = queries @ keys.mT
+    if bias is not None:
+        scores = scores + bias
+    return dropout(torch.softmax(scores, dim=-1).to(values.dtype)) @ values
+
+
+def _attend_fused(
+    queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, dropout: Dropout
+) -> Tensor:
+    dropout.seed_gpu(queries.device)
+    return functional.scaled_dot_product_attention(
+        queries, keys, values, attn_mask=bias, dropout_p=dropout.rate, scale=1.0
+    )
 
 
 class FeedForward(nn.Module):
@@ -124,10 +132,12 @@ class Layer(nn.Module):
         self.cross_attention = Attention(config) if side == "decoder" else None
         self.feed_forward = FeedForward(config)
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        dropout, cache = context.dropout.at(self.place), context.cache
-        x = x + self.attention(x, None, context.bias, dropout.at("attention"), cache)
+    def forward(self, x: Tensor, inputs: PassInputs) -> Tensor:
+        dropout = inputs.dropout.at(self.place)
+        x = x + self.attention(x, None, inputs.bias, dropout.at("attention"), inputs.cache)
         if self.cross_attention is not None:
-            memory, bias = context.memory, context.memory_bias
-            x = x + self.cross_attention(x, memory, bias, dropout.at("cross_attention"), cache)
+            cross_dropout = dropout.at("cross_attention")
+            x = x + self.cross_attention(
+                x, inputs.encoder_output, inputs.cross_bias, cross_dropout, inputs.cache
+            )
         return cast(Tensor, x + self.feed_forward(x, dropout.at("feed_forward")))

@@ -1,8 +1,11 @@
-"""T5's parameters, and the passes through any run of its layers.
+"""T5's parameters, and the passes through any consecutive layers of it.
 
 A `Network` may hold only some layers. It then holds exactly the tables that those layers read,
-under the names that they have in the whole model, and gives them the same initial values.
-Shapes: B rows, S input tokens, T target tokens, H heads, D = d_model.
+under the names that they have in the whole model, and gives them the same initial values. A table
+is a parameter that is looked up: word embeddings, learned positions, or relative biases.
+
+Shapes: B rows, S input tokens, T target tokens, H heads, D = d_model. A mask is [B, S] and true
+for real tokens; None says that all are real.
 """
 
 from collections.abc import Callable, Collection
@@ -12,17 +15,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from feedline.models.bias import attention_bias, for_fused_attention
 from feedline.models.config import SideName, T5Config
 from feedline.models.dropout import NO_DROPOUT, Dropout
-from feedline.models.layers import Cache, Context, Layer, Norm, relative_buckets
+from feedline.models.layers import KeyValueCache, Layer, Norm, PassInputs
 from feedline.order.hashing import derive_key
 
-# Finite, so that a row of nothing but padding gives numbers, not NaN.
-_HIDDEN = -1e9
 
-
-def _table(held: bool, rows: int, columns: int) -> nn.Parameter | None:
-    return nn.Parameter(torch.empty(rows, columns)) if held else None
+def _table_if(needed: bool, rows: int, columns: int) -> nn.Parameter | None:
+    return nn.Parameter(torch.empty(rows, columns)) if needed else None
 
 
 def _look_up(table: Tensor, tokens: Tensor) -> Tensor:
@@ -31,19 +32,26 @@ def _look_up(table: Tensor, tokens: Tensor) -> Tensor:
     return functional.embedding(tokens, table, sparse=table.is_cpu and table.grad is not None)
 
 
+def _visible_keys(mask: Tensor | None) -> Tensor | None:
+    """[B, S] to [B, 1, 1, S]."""
+    return None if mask is None else mask[:, None, None]
+
+
 class Stack(nn.Module):
     """Some or all layers of one side, numbered within it."""
 
     def __init__(self, config: T5Config, name: SideName, numbers: Collection[int]) -> None:
         super().__init__()
-        self.config, self.name, self.side = config, name, config.side(name)
-        relative = self.side.positions == "relative"
-        cross = name == "decoder" and config.cross_attention_bias
-        self.positions = _table(
-            not relative and 0 in numbers, self.side.max_length or 0, config.d_model
+        self.name = name
+        self.side = config.side(name)
+        has_layers = len(numbers) > 0
+        is_relative = self.side.positions == "relative"
+        has_cross_bias = name == "decoder" and config.cross_attention_bias
+        self.positions = _table_if(
+            not is_relative and 0 in numbers, self.side.max_length or 0, config.d_model
         )
-        self.bias = _table(relative and bool(numbers), config.buckets, config.heads)
-        self.cross_bias = _table(cross and bool(numbers), config.buckets, config.heads)
+        self.bias = _table_if(is_relative and has_layers, config.buckets, config.heads)
+        self.cross_bias = _table_if(has_cross_bias and has_layers, config.buckets, config.heads)
         self.layers = nn.ModuleDict({str(n): Layer(config, name, n) for n in sorted(numbers)})
         self.norm = Norm(config) if self.side.layers - 1 in numbers else None
 
@@ -53,32 +61,16 @@ class Stack(nn.Module):
             x = x + self.positions[start : start + tokens.shape[1]]
         return dropout.at(f"{self.name}.input")(x)
 
-    def run(self, x: Tensor, numbers: range, context: Context, recompute: bool) -> Tensor:
+    def run(self, x: Tensor, numbers: range, inputs: PassInputs, recompute: bool) -> Tensor:
         for number in numbers:
             layer = self.layers[str(number)]
             if recompute and torch.is_grad_enabled():
-                x = checkpoint(layer, x, context, use_reentrant=False, preserve_rng_state=False)
+                x = checkpoint(layer, x, inputs, use_reentrant=False, preserve_rng_state=False)
             else:
-                x = layer(x, context)
+                x = layer(x, inputs)
         if self.norm is not None and numbers.stop == self.side.layers:
-            x = context.dropout.at(f"{self.name}.output")(self.norm(x))
+            x = inputs.dropout.at(f"{self.name}.output")(self.norm(x))
         return x
-
-    def biased(
-        self, visible: Tensor, table: Tensor | None, queries: range, bidirectional: bool
-    ) -> Tensor:
-        """What to add to the scores: a mask [B or 1, 1, Q or 1, K], and the table's entries."""
-        bias = torch.where(visible, 0.0, _HIDDEN)
-        if table is None:
-            return bias
-        keys = visible.shape[-1]
-        # Each offset is looked up once; a query's row is then a window of that list.
-        offsets = torch.arange(1 - queries.stop, keys - queries.start)
-        buckets = relative_buckets(
-            offsets, bidirectional, self.config.buckets, self.config.max_distance
-        )
-        by_offset = functional.embedding(buckets.to(table.device), table).T  # [H, offsets]
-        return bias + by_offset.contiguous().unfold(1, keys, 1).flip(1).contiguous()
 
 
 class Network(nn.Module):
@@ -87,17 +79,20 @@ class Network(nn.Module):
     def __init__(self, config: T5Config, layers: Collection[int]) -> None:
         super().__init__()
         self.config = config
-        split, has_last = config.encoder.layers, config.depth - 1 in layers
-        embeds = 0 in layers or split in layers or (has_last and config.tied_head)
-        self.embedding = _table(embeds, config.vocab_size, config.d_model)
-        self.encoder = Stack(config, "encoder", [n for n in layers if n < split])
-        self.decoder = Stack(config, "decoder", [n - split for n in layers if n >= split])
-        self.head = _table(has_last and not config.tied_head, config.vocab_size, config.d_model)
+        first_of_decoder = config.encoder.layers
+        has_head = config.depth - 1 in layers
+        embeds = 0 in layers or first_of_decoder in layers or (has_head and config.tied_head)
+        encoder_layers = [n for n in layers if n < first_of_decoder]
+        decoder_layers = [n - first_of_decoder for n in layers if n >= first_of_decoder]
+        self.embedding = _table_if(embeds, config.vocab_size, config.d_model)
+        self.encoder = Stack(config, "encoder", encoder_layers)
+        self.decoder = Stack(config, "decoder", decoder_layers)
+        self.head = _table_if(has_head and not config.tied_head, config.vocab_size, config.d_model)
 
     def run_encoder(
         self,
         x: Tensor,
-        mask: Tensor,
+        mask: Tensor | None,
         numbers: range,
         dropout: Dropout = NO_DROPOUT,
         recompute: bool = False,
@@ -107,30 +102,54 @@ class Network(nn.Module):
         if numbers.start == 0:
             assert self.embedding is not None
             x = stack.embed(self.embedding, x, dropout)
-        bias = stack.biased(mask[:, None, None], stack.bias, range(x.shape[1]), True)
-        return stack.run(x, numbers, Context(dropout, bias), recompute)
+        length = x.shape[1]
+        bias = attention_bias(
+            self.config, _visible_keys(mask), stack.bias, range(length), length, bidirectional=True
+        )
+        return stack.run(x, numbers, PassInputs(dropout, for_fused_attention(bias, x)), recompute)
 
     def run_decoder(
         self,
         x: Tensor,
-        memory: Tensor,
-        mask: Tensor,
+        encoder_output: Tensor,
+        mask: Tensor | None,
         numbers: range,
         dropout: Dropout = NO_DROPOUT,
         recompute: bool = False,
-        cache: Cache | None = None,
+        cache: KeyValueCache | None = None,
         start: int = 0,
     ) -> Tensor:
-        """[B, T, D] from the same, or from tokens [B, T]. `cache` holds the first `start`."""
+        """[B, T, D] from the same, or from tokens [B, T]. `cache` has `start` earlier tokens."""
         stack = self.decoder
         if numbers.start == 0:
             assert self.embedding is not None
             x = stack.embed(self.embedding, x, dropout, start)
         queries = range(start, start + x.shape[1])
-        earlier = torch.ones(1, 1, len(queries), queries.stop, dtype=torch.bool, device=x.device)
-        bias = stack.biased(earlier.tril(start), stack.bias, queries, False)
-        memory_bias = stack.biased(mask[:, None, None], stack.cross_bias, queries, True)
-        return stack.run(x, numbers, Context(dropout, bias, memory, memory_bias, cache), recompute)
+        all_keys = torch.ones(1, 1, len(queries), queries.stop, dtype=torch.bool, device=x.device)
+        bias = attention_bias(
+            self.config,
+            all_keys.tril(start),
+            stack.bias,
+            queries,
+            queries.stop,
+            bidirectional=False,
+        )
+        cross_bias = attention_bias(
+            self.config,
+            _visible_keys(mask),
+            stack.cross_bias,
+            queries,
+            encoder_output.shape[1],
+            bidirectional=True,
+        )
+        inputs = PassInputs(
+            dropout=dropout,
+            bias=for_fused_attention(bias, x),
+            encoder_output=encoder_output,
+            cross_bias=for_fused_attention(cross_bias, x),
+            cache=cache,
+        )
+        return stack.run(x, numbers, inputs, recompute)
 
     def logits(self, x: Tensor) -> Tensor:
         table = self.embedding if self.head is None else self.head

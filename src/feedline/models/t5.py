@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from feedline.errors import FeedlineError
 from feedline.models.config import SideName
-from feedline.models.layers import Cache
+from feedline.models.layers import KeyValueCache
 from feedline.models.network import Network
 
 
@@ -25,15 +25,15 @@ class T5(nn.Module):
 
     def forward(self, encoder_tokens: Any, decoder_tokens: Any, encoder_mask: Any = None) -> Tensor:
         """Logits [rows, target length, vocabulary] under teacher forcing."""
-        memory, mask = self._encode(encoder_tokens, encoder_mask)
+        encoded, mask = self._encode(encoder_tokens, encoder_mask)
         tokens = self._tokens(decoder_tokens, "decoder")
-        if len(tokens) not in (1, len(memory)) and len(memory) > 1:
+        if len(tokens) not in (1, len(encoded)) and len(encoded) > 1:
             raise FeedlineError(
-                f"The encoder got {len(memory)} rows, and the decoder {len(tokens)}. "
+                f"The encoder got {len(encoded)} rows, and the decoder {len(tokens)}. "
                 "Give one target for each input."
             )
         layers = range(self._config.decoder.layers)
-        return self._network.logits(self._network.run_decoder(tokens, memory, mask, layers))
+        return self._network.logits(self._network.run_decoder(tokens, encoded, mask, layers))
 
     def encode(self, tokens: Any, mask: Any = None) -> Tensor:
         """The encoder's output, [rows, length, d_model]."""
@@ -46,14 +46,15 @@ class T5(nn.Module):
         A row is padded after its end token. A decoder with learned absolute positions stops at
         the last position that it has.
         """
-        config, network = self._config, self._network
-        memory, mask = self._encode(tokens, mask)
+        config = self._config
+        network = self._network
+        encoded, mask = self._encode(tokens, mask)
         layers = range(config.decoder.layers)
-        cache: Cache = {}
-        chosen = [torch.full((len(memory), 1), config.pad_id, device=memory.device)]
+        cache: KeyValueCache = {}
+        chosen = [torch.full((len(encoded), 1), config.pad_id, device=encoded.device)]
         ended = torch.zeros_like(chosen[0], dtype=torch.bool)
         for start in range(min(max_new_tokens, config.decoder.max_length or max_new_tokens)):
-            x = network.run_decoder(chosen[-1], memory, mask, layers, cache=cache, start=start)
+            x = network.run_decoder(chosen[-1], encoded, mask, layers, cache=cache, start=start)
             chosen.append(network.logits(x).argmax(-1).masked_fill(ended, config.pad_id))
             ended |= chosen[-1] == config.eos_id
             if ended.all():
@@ -72,8 +73,11 @@ class T5(nn.Module):
 
     def _tokens(self, tokens: Any, side: SideName) -> Tensor:
         ids = self._matrix(tokens, f"The {side}'s tokens")
-        size, limit = self._config.vocab_size, self._config.side(side).max_length
-        if ids.is_floating_point() or ((ids := ids.long()) < 0).any() or (ids >= size).any():
+        size = self._config.vocab_size
+        limit = self._config.side(side).max_length
+        are_whole = not ids.is_floating_point()
+        ids = ids.long()
+        if not are_whole or (ids < 0).any() or (ids >= size).any():
             raise FeedlineError(
                 f"The {side}'s tokens must be whole numbers from 0 to {size - 1:,}. "
                 "Use the tokenizer that the model was trained with."

@@ -43,6 +43,7 @@ class _Config(msgspec.Struct, kw_only=True):
 
 
 def transformers_name(config: T5Config, name: str) -> str:
+    """Their name for one of our parameters, such as "encoder.layers.0.attention.q"."""
     if name in _TABLES:
         return f"{_TABLES[name]}.weight"
     side, _, number, part, leaf, *_ = name.split(".")
@@ -64,7 +65,8 @@ def read_config(values: Any, place: str, tied_head: bool) -> T5Config:
         relu = theirs.feed_forward_proj == "relu"
         if theirs.dense_act_fn not in (None, "relu" if relu else "gelu_new"):
             raise ValueError(f"its dense_act_fn is {theirs.dense_act_fn!r}")
-        scaled, start = theirs.scale_decoder_outputs, theirs.decoder_start_token_id
+        scaled = theirs.scale_decoder_outputs
+        start = theirs.decoder_start_token_id
         ours = T5Config(
             vocab_size=theirs.vocab_size,
             d_model=theirs.d_model,
@@ -91,7 +93,7 @@ def read_config(values: Any, place: str, tied_head: bool) -> T5Config:
         ) from None
 
 
-def unexportable(config: T5Config) -> list[str]:
+def unexportable_parts(config: T5Config) -> list[str]:
     """The parts of a model that transformers' T5 lacks."""
     sides = {"encoder": config.encoder, "decoder": config.decoder}
     parts = [
@@ -99,7 +101,9 @@ def unexportable(config: T5Config) -> list[str]:
         for name, side in sides.items()
         if side.positions != "relative"
     ]
-    return parts + ["a relative bias in cross-attention"] * config.cross_attention_bias
+    if config.cross_attention_bias:
+        parts.append("a relative bias in cross-attention")
+    return parts
 
 
 def write_config(config: T5Config) -> dict[str, Any]:

@@ -33,6 +33,10 @@ class Subgroup:
             distributed.all_reduce(tensor, group=self.handle)
         return tensor
 
+    def start_sum(self, tensor: Tensor) -> Any:
+        """As `sum`, but the tensor is ready only after `wait()` on the result. Needs 2 ranks."""
+        return distributed.all_reduce(tensor, group=self.handle, async_op=True)
+
 
 @dataclass(frozen=True)
 class World:

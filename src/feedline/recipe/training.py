@@ -8,7 +8,7 @@ from feedline.recipe.reading import Table
 
 Positions = Literal["relative", "learned_absolute"]
 Activation = Literal["relu", "gated_gelu"]
-Precision = Literal["fp32", "bf16", "fp64"]
+Precision = Literal["fp32", "tf32", "bf16", "fp64"]
 Schedule = Literal["1f1b", "gpipe", "interleaved"]
 
 Size = Annotated[int, Meta(ge=1, le=1 << 24)]

@@ -183,7 +183,7 @@ def _fill_template(template: str, prompt: str, row: Row) -> str:
             raise BadRow(f'no field "{found[1]}" {_field_list(row)}, which the template asks for.')
         if isinstance(value, Mapping):
             raise BadRow(
-                f'"{found[1]}" is an object {_field_list(value, "it")}. In the template, name one of '
+                f'"{found[1]}" is an object {_field_list(value, "it")}. In the template, name '
                 f"one of its fields: {{row.{found[1]}.FIELD}}."
             )
         if not isinstance(value, list):

@@ -10,16 +10,17 @@ from feedline import __version__, storage
 from feedline.errors import FeedlineError
 from feedline.models.network import Network
 from feedline.models.pretrained import CONFIG_FILE, WEIGHTS_FILE
-from feedline.models.transformers_form import transformers_name, unexportable, write_config
+from feedline.models.transformers_form import transformers_name, unexportable_parts, write_config
 from feedline.storage.versioned import read_json, write_json
 from feedline.tokenizing.files import JSON_NAME, MODEL_NAMES
 from feedline.training.checkpoints import TOKENIZER_FOLDER, Checkpoint
 from feedline.training.tensor_saving import write_tensors
 from feedline.training.weights import find_checkpoint
 
-_MARK = "feedline_version"
+_MARK_KEY = "feedline_version"  # in config.json; it tells our exports from other models
 _SENTENCEPIECE_FILE = MODEL_NAMES[0]
-_SETTINGS_FILE, _GENERATION_FILE = "tokenizer_config.json", "generation_config.json"
+_SETTINGS_FILE = "tokenizer_config.json"
+_GENERATION_FILE = "generation_config.json"
 _FILES = (
     CONFIG_FILE,
     WEIGHTS_FILE,
@@ -32,17 +33,19 @@ _FILES = (
 
 def export_model(source: str, folder: str) -> Checkpoint:
     """`source` is a run's folder or one checkpoint. An earlier export in `folder` is replaced."""
-    if (checkpoint := find_checkpoint(source)) is None:
+    checkpoint = find_checkpoint(source)
+    if checkpoint is None:
         raise FeedlineError(
             f"{source} is neither a run nor a checkpoint. Give the output_dir of `feedline train`."
         )
-    if parts := unexportable(checkpoint.config):
+    if parts := unexportable_parts(checkpoint.config):
         raise FeedlineError(
             f"transformers' T5 has no form for this model, which has {' and '.join(parts)}. "
             "Load it in Python with feedline.load_model, which can encode and generate."
         )
     _check_target(folder)
-    weights, config = _weights(checkpoint), write_config(checkpoint.config)
+    weights = _weights(checkpoint)
+    config = write_config(checkpoint.config)
     with tempfile.TemporaryDirectory() as staged:
         _stage_tokenizer(checkpoint, staged)
         ids = {key: value for key, value in config.items() if key.endswith("_token_id")}
@@ -51,7 +54,7 @@ def export_model(source: str, folder: str) -> Checkpoint:
         for name in set(_FILES) - {WEIGHTS_FILE}:
             storage.remove(storage.join(folder, name))
         storage.copy_folder(staged, folder)
-    write_json(storage.join(folder, CONFIG_FILE), config | {_MARK: __version__})
+    write_json(storage.join(folder, CONFIG_FILE), config | {_MARK_KEY: __version__})
     return checkpoint
 
 
@@ -62,7 +65,7 @@ def _check_target(folder: str) -> None:
         return
     path = storage.join(folder, CONFIG_FILE)
     config = read_json(path) if storage.exists(path) else None
-    if not isinstance(config, dict) or _MARK not in config:
+    if not isinstance(config, dict) or _MARK_KEY not in config:
         raise FeedlineError(
             f"{folder} holds a model or tokenizer that is not a finished export of feedline's. "
             "Choose another folder, or remove that one."
@@ -82,10 +85,12 @@ def _weights(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
 def _stage_tokenizer(checkpoint: Checkpoint, staged: str) -> None:
     """The data's tokenizer, made to give what the model was trained on: a text, then the end."""
     storage.copy_folder(storage.join(checkpoint.folder, TOKENIZER_FOLDER), staged)
-    if os.path.exists(path := os.path.join(staged, JSON_NAME)):
-        settings = _extend_tokenizers(path, checkpoint)
-    elif os.path.exists(path := os.path.join(staged, _SENTENCEPIECE_FILE)):
-        settings = _extend_sentencepiece(path, checkpoint)
+    json_path = os.path.join(staged, JSON_NAME)
+    sentencepiece_path = os.path.join(staged, _SENTENCEPIECE_FILE)
+    if os.path.exists(json_path):
+        settings = _extend_tokenizers(json_path, checkpoint)
+    elif os.path.exists(sentencepiece_path):
+        settings = _extend_sentencepiece(sentencepiece_path, checkpoint)
     else:
         raise FeedlineError(f"{checkpoint.folder} is damaged: it has no tokenizer.")
     settings["model_input_names"] = ["input_ids", "attention_mask"]
@@ -96,7 +101,8 @@ def _stage_tokenizer(checkpoint: Checkpoint, staged: str) -> None:
 def _extend_tokenizers(path: str, checkpoint: Checkpoint) -> dict[str, Any]:
     from tokenizers import Tokenizer, processors
 
-    config, tokenizer = checkpoint.config, Tokenizer.from_file(path)
+    config = checkpoint.config
+    tokenizer = Tokenizer.from_file(path)
     tokenizer.add_special_tokens(checkpoint.manifest.appended_tokens)
     end = tokenizer.id_to_token(config.eos_id)
     # An alias, since a template cannot spell every token.
@@ -116,7 +122,8 @@ def _extend_tokenizers(path: str, checkpoint: Checkpoint) -> dict[str, Any]:
 def _extend_sentencepiece(path: str, checkpoint: Checkpoint) -> dict[str, Any]:
     from sentencepiece import SentencePieceProcessor
 
-    config, model = checkpoint.config, SentencePieceProcessor(model_file=path)
+    config = checkpoint.config
+    model = SentencePieceProcessor(model_file=path)
     appended = enumerate(checkpoint.manifest.appended_tokens, model.get_piece_size())
     return {
         "tokenizer_class": "SentencePieceBackend",

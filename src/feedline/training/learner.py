@@ -11,12 +11,12 @@ from feedline.models.network import Network
 from feedline.order.hashing import derive_key, subkeys
 from feedline.ranks.world import World
 from feedline.recipe.training import TrainTable
+from feedline.training.arithmetic import Arithmetic
 from feedline.training.checkpoints import Checkpoint
 from feedline.training.gradients import Gradients
 from feedline.training.layout import BatchShape, ParallelLayout
 from feedline.training.optimizer import AdamW
 from feedline.training.pipeline import Batch, Pipeline
-from feedline.training.stage import Arithmetic
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from msgspec.structs import replace
 
 from feedline.errors import FeedlineError
-from feedline.loading.span_corruption import sentinel
-from feedline.loading.vocabulary import Vocabulary
+from feedline.loading.objectives.span_corruption import sentinel
+from feedline.loading.objectives.vocabulary import Vocabulary
 from feedline.models.config import Side, T5Config
 from feedline.models.pretrained import Pretrained
 from feedline.recipe.reading import Recipe

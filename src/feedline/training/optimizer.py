@@ -22,9 +22,12 @@ def learning_rate(train: TrainTable, step: int) -> float:
     if train.decay == "inverse_sqrt":
         return max(train.min_lr, train.lr * math.sqrt(warmup / (step + 1)))
     end = train.steps if train.decay_steps is None else train.decay_steps
-    done = min(1.0, (step - warmup) / max(1, end - warmup))
-    left = 1 - done if train.decay == "linear" else (1 + math.cos(math.pi * done)) / 2
-    return train.min_lr + (train.lr - train.min_lr) * left
+    share_done = min(1.0, (step - warmup) / max(1, end - warmup))
+    if train.decay == "linear":
+        share_left = 1 - share_done
+    else:
+        share_left = (1 + math.cos(math.pi * share_done)) / 2
+    return train.min_lr + (train.lr - train.min_lr) * share_left
 
 
 class AdamW:
@@ -51,13 +54,14 @@ class AdamW:
     def _update(self, names: list[str], step: int, weight_decay: float) -> None:
         train = self._train
         parameters: list[Tensor] = [self._parameters[name] for name in names]
+        steps_taken = parameters[0].new_full((len(names),), self.updates, dtype=torch.float32)
         adamw(
-            parameters,
-            [cast(Tensor, parameter.grad) for parameter in parameters],
-            [self.moments[f"exp_avg.{name}"] for name in names],
-            [self.moments[f"exp_avg_sq.{name}"] for name in names],
-            [],
-            list(parameters[0].new_full((len(names),), self.updates, dtype=torch.float32)),
+            params=parameters,
+            grads=[cast(Tensor, parameter.grad) for parameter in parameters],
+            exp_avgs=[self.moments[f"exp_avg.{name}"] for name in names],
+            exp_avg_sqs=[self.moments[f"exp_avg_sq.{name}"] for name in names],
+            max_exp_avg_sqs=[],
+            state_steps=list(steps_taken),
             fused=True,
             amsgrad=False,
             beta1=train.betas[0],

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from feedline.models.network import Network
 from feedline.ranks.world import World
+from feedline.training.arithmetic import Arithmetic
 from feedline.training.layout import BatchShape, ParallelLayout
-from feedline.training.stage import Arithmetic, Stage
+from feedline.training.stage import Stage
 
 Batch = Mapping[str, Any]
 
@@ -39,6 +40,7 @@ class Pipeline:
         self._layout = layout
         self._batch_shape = batch_shape
         self._device = world.device
+        self._arithmetic = arithmetic
         self._dtype = arithmetic.dtype
         self._position = layout.position_of(world.rank)
         self._stages = [
@@ -56,24 +58,27 @@ class Pipeline:
 
     def backward(self, batch: Batch, dropout_keys: NDArray[np.uint64], loss_scale: float) -> Tensor:
         """Add to the gradients those of `loss_scale` times the summed loss."""
-        return self._run(batch, dropout_keys, loss_scale)
+        with self._arithmetic.gpu_settings(self._device):
+            return self._run(batch, dropout_keys, loss_scale)
 
     @torch.no_grad()
     def evaluate(self, batch: Batch) -> Tensor:
-        return self._run(batch, np.zeros(len(batch["labels"]), np.uint64), loss_scale=None)
+        with self._arithmetic.gpu_settings(self._device):
+            return self._run(batch, np.zeros(len(batch["labels"]), np.uint64), loss_scale=None)
 
     def _run(
         self, batch: Batch, dropout_keys: NDArray[np.uint64], loss_scale: float | None
     ) -> Tensor:
         """Without a `loss_scale` there is no dropout and no backward pass."""
         inputs = {
-            key: torch.as_tensor(batch[key]).to(self._device, dtype)
+            key: torch.as_tensor(batch[key]).to(dtype).to(self._device, non_blocking=True)
             for key, dtype in _INPUT_DTYPES.items()
         }
         inputs["dropout_keys"] = torch.from_numpy(dropout_keys.view(np.int64))
         tokens = inputs.pop("encoder_tokens")
         for stage in self._stages:
             stage.training = loss_scale is not None
+            stage.batch_has_padding = not batch["encoder_mask"].all()
         if self._schedule is None:
             return self._run_alone(tokens, inputs, loss_scale)
         # The schedule's loss is the dot product of the rows' losses with this "target".

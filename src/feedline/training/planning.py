@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from msgspec.structs import asdict, replace
 
 from feedline.errors import FeedlineError, MissingFileError
-from feedline.loading.loader import Loader
-from feedline.loading.objectives import Causal
-from feedline.loading.vocabulary import Vocabulary
+from feedline.loading.loader import Loader, stream_of
+from feedline.loading.objectives.protocol import EncoderDecoderObjective
+from feedline.loading.objectives.vocabulary import Vocabulary
 from feedline.models.config import T5Config
 from feedline.recipe.data import DataTable
 from feedline.recipe.reading import Recipe
@@ -70,8 +70,8 @@ def plan_training(recipe: Recipe, launched_ranks: int | None) -> TrainingPlan:
 
 def model_inputs(loader: Loader) -> tuple[Vocabulary, int]:
     """The vocabulary and the target length of an encoder-decoder objective."""
-    objective = loader._objective
-    if isinstance(objective, Causal):
+    objective = stream_of(loader).split.objective
+    if not isinstance(objective, EncoderDecoderObjective):
         raise FeedlineError(
             "`feedline train` trains a T5, and the objective is causal. "
             'Set objective = "span_corruption" or "seq2seq" in [data].'

@@ -3,7 +3,7 @@
 import numpy as np
 
 from feedline.loading.loader import Loader
-from feedline.loading.sources import NoSamplesError
+from feedline.loading.opening import NoSamplesError
 from feedline.ranks.world import World
 from feedline.training.pipeline import Pipeline
 from feedline.training.planning import TrainingPlan

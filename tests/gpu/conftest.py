@@ -1,0 +1,11 @@
+"""These tests need a GPU, and no network. `make test-gpu` runs them; elsewhere they are skipped."""
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def gpu():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU, and FEEDLINE_TEST_GPU=1")
+    return torch.device("cuda", 0)

@@ -1,0 +1,78 @@
+"""What can be checked of training on GPUs without one. tests/gpu has the rest."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support.operations import Counter, count_step
+from support.t5 import tiny_config
+
+from feedline import FeedlineError
+from feedline.ranks import Launch
+from feedline.ranks.gpus import check_own_gpu, claim_gpu
+from feedline.training.layout import BatchShape
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_dropout_adds_few_operations_whatever_the_batch_size_and_nothing_waits(padded):
+    def count(dropout, rows):
+        config = tiny_config(layers=(2, 2), dropout=dropout)
+        return count_step(config, BatchShape(rows, 11, 7), microbatches=2, padded=padded)
+
+    plain = count(0.0, 4)
+    small = count(0.1, 4)
+    assert plain.operations < small.operations <= 1.3 * plain.operations
+    assert count(0.1, 256) == small
+    assert small.waits_in_microbatches == plain.waits_in_microbatches == 0
+
+
+def test_the_counter_sees_waits():
+    with Counter() as counter:
+        torch.ones(3).to("meta").sum().item()
+    assert counter.counts.waits == 2
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    """Set it to the unique ids of the GPUs that this process is to see."""
+    ids = []
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(ids))
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda device: SimpleNamespace(uuid=ids[device.index])
+    )
+    return ids
+
+
+def take_gpus(gpus, seen_by_rank):
+    """The GPU that each of a launcher's ranks on one machine takes."""
+    store = torch.distributed.HashStore()
+    size = len(seen_by_rank)
+    taken = ""
+    for rank, seen in enumerate(seen_by_rank):
+        gpus[:] = seen
+        launch = Launch(rank, size, rank, size, "127.0.0.1")
+        device = claim_gpu(launch)
+        check_own_gpu(launch, device, store)
+        taken += seen[device.index]
+    return taken
+
+
+@pytest.mark.parametrize(
+    ("seen_by_rank", "taken"),
+    [(["abc"] * 3, "abc"), (["c", "a", "b"], "cab"), (["ab", "cd"], "ad")],
+)
+def test_each_rank_takes_a_gpu_of_its_own(gpus, seen_by_rank, taken):
+    assert take_gpus(gpus, seen_by_rank) == taken
+
+
+@pytest.mark.parametrize("seen_by_rank", [["a", "a"], ["ab"] * 3])
+def test_ranks_that_would_share_a_gpu_are_refused(gpus, seen_by_rank):
+    with pytest.raises(FeedlineError, match=r"would share a GPU.*--gpus-per-node"):
+        take_gpus(gpus, seen_by_rank)
+
+
+def test_more_local_ranks_than_gpus_are_refused_with_the_way_to_the_cpu(gpus):
+    gpus[:] = "ab"
+    with pytest.raises(FeedlineError, match=r'has 2 GPU.*CUDA_VISIBLE_DEVICES=""'):
+        claim_gpu(Launch(0, 4, 0, 4, meeting_file="meeting"))
