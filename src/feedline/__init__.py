@@ -28,16 +28,24 @@ _HOMES = {
     "WeightedSampler": "mixing.sampler",
 }
 
-__all__ = sorted(_HOMES)
+_NEEDED_EXTRAS = {"MixerGRPOTrainer": "rl"}  # without it, even looking the name up fails
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__all__":
+        return _available_names()
     if name not in _HOMES:
         raise AttributeError(f"module 'feedline' has no attribute {name!r}")
     return getattr(import_module(f"feedline.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    """`help` imports every name that is listed, so one that lacks its extra is left out."""
-    lacking = set() if import_module("feedline.errors").has_extra("rl") else {"MixerGRPOTrainer"}
-    return [name for name in (*__all__, "__version__") if name not in lacking]
+    return [*_available_names(), "__version__"]
+
+
+def _available_names() -> list[str]:
+    """`import *` and `help` import each name listed, so one that lacks its extra is left out."""
+    from feedline.errors import has_extra
+
+    lacking = {name for name, extra in _NEEDED_EXTRAS.items() if not has_extra(extra)}
+    return sorted(_HOMES.keys() - lacking)

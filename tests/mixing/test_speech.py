@@ -1,11 +1,13 @@
 import json
 import pickle
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
 from torch.utils.data import DataLoader
 
-from feedline import FeedlineError, SpeechManifests, storage
+from feedline import FeedlineError, SpeechManifests, WeightedSampler, storage
 
 
 def manifest(path, durations):
@@ -84,6 +86,8 @@ def test_a_manifest_on_s3_opens_in_few_requests_and_has_its_audio_beside_it(s3, 
         ('{"audio_filepath": "a.wav", "duration": "long"}', "duration is 'long'"),
         ('{"audio_filepath": "a.wav", "duration": -1}', "duration is -1"),
         ('{"audio_filepath": null, "duration": 1}', "audio_filepath is None"),
+        ('{"audio_filepath": ["a.wav", 7], "duration": 1}', "not a path or a list of paths"),
+        ('{"path": "a.wav", "duration": 1}', 'no field "audio_filepath".*path'),
         ("[1]", "not a JSON object"),
         ("{", ""),
     ],
@@ -104,8 +108,121 @@ def test_a_bad_row_is_named_by_file_and_line(tmp_path, line, message):
         ({"sample_weight": 0}, "Every sample_weight is 0"),
         ({"min_duration": 5}, '"m": none of the 2 rows'),
         ({"manifest_path": None}, "no manifest_path"),
+        ({"manifest_path": []}, "names no file"),
+        ({"manifest_path": "m_{0..999999999999}.json"}, "over 100,000 files"),
     ],
 )
 def test_bad_settings_are_refused(tmp_path, entry, message):
     with pytest.raises(FeedlineError, match=message):
         SpeechManifests({"m": {"manifest_path": manifest(tmp_path / "m.json", [1, 2]), **entry}})
+
+
+def write_rows(path, *rows):
+    storage.write_bytes(str(path), "".join(json.dumps(row) + "\n" for row in rows).encode())
+    return path
+
+
+def audio_in(manifest_path, **entry):
+    speech = SpeechManifests({"m": {"manifest_path": manifest_path, **entry}})
+    return [row["audio_filepath"] for row in speech]
+
+
+def test_rows_marked_skipme_are_dropped_whatever_else_they_hold(tmp_path):
+    marks = [True, 1, "noisy", False, 0, "", None]
+    rows = [{"audio_filepath": f"/{n}", "duration": 360, "_skipme": m} for n, m in enumerate(marks)]
+    rows += [{"_skipme": 1}, {"audio_filepath": "/8", "duration": 360, "custom": {"_skipme": 1}}]
+    speech = SpeechManifests({"m": {"manifest_path": write_rows(tmp_path / "m.json", *rows)}})
+    assert [row["audio_filepath"] for row in speech] == ["/3", "/4", "/5", "/6"]
+    report = {"rows": 4, "hours": 0.4, "share": 1, "dropped_rows": 5, "dropped_hours": 0.4}
+    assert speech.report() == {"m": report}
+
+
+def test_a_state_that_counted_the_skipped_rows_resumes_at_its_step_with_a_warning(tmp_path):
+    rows = [{"audio_filepath": "a", "duration": n, "_skipme": n % 3 == 0} for n in range(12)]
+    path = write_rows(tmp_path / "m.json", *rows)
+    speech = SpeechManifests({"m": {"manifest_path": path}}, max_duration=8)
+    state = {"version": 1, "seed": 0, "rows": 9, "epoch": 0, "step": 2, "draws": 8}
+    sampler = pickle.loads(pickle.dumps(speech.sampler(4, 5)))
+    with pytest.warns(UserWarning, match="3 rows marked _skipme"):
+        sampler.load_state_dict(state)
+    assert list(sampler) == list(WeightedSampler([1], 4, 5, sizes=[6]))[8:]
+    assert sampler.state_dict()["rows"] == 6
+    with pytest.raises(FeedlineError, match="number of rows is 6"):
+        sampler.load_state_dict(state | {"rows": 10})
+
+
+def test_the_other_spellings_of_a_row_give_full_paths(tmp_path):
+    path = write_rows(
+        tmp_path / "m.json",
+        {"audio_filename": "a.wav", "duration": 1},
+        {"audio_filepath": ["left.wav", "/right.wav"], "duration": 1},
+        {"audio_filepath": "/b.wav", "audio_filename": "b", "duration": None},
+        {"video_filename": "c.mp4", "duration": 1},
+    )
+    speech = SpeechManifests({"m": {"manifest_path": path}})
+    assert [row.get("audio_filepath") for row in speech] == [
+        f"{tmp_path}/a.wav",
+        [f"{tmp_path}/left.wav", "/right.wav"],
+        "/b.wav",
+        None,
+    ]
+    assert speech[3]["video_filepath"] == f"{tmp_path}/c.mp4"
+    with pytest.warns(UserWarning, match="1 rows have a null duration"):
+        assert audio_in(path, min_duration=2) == ["/b.wav"]
+
+
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [
+        ("tarred_audio_manifest.json", {}),
+        ("sharded_manifests/manifest_12.json", {}),
+        ("renamed.json", {"shard_id": 0}),
+    ],
+)
+def test_members_of_a_tar_keep_their_names_unless_it_was_unpacked(tmp_path, name, more):
+    rows = [{"audio_filepath": audio, "duration": 1} | more for audio in ("_a.wav", "wavs/b.wav")]
+    path = write_rows(tmp_path / name, *rows)
+    assert audio_in(path) == ["_a.wav", f"{path.parent}/wavs/b.wav"]
+    assert audio_in(path, audio_dir="/unpacked") == ["/unpacked/_a.wav", "/unpacked/wavs/b.wav"]
+
+
+def test_a_row_with_a_shard_id_whose_file_is_beside_the_manifest_gets_that_path(tmp_path):
+    (tmp_path / "a.wav").touch()
+    path = write_rows(
+        tmp_path / "m.json", {"audio_filepath": "a.wav", "duration": 1, "shard_id": 0}
+    )
+    assert audio_in(path) == [f"{tmp_path}/a.wav"]
+
+
+@pytest.mark.parametrize("store", ["local", "s3"])
+def test_a_source_in_many_files_is_named_in_nemos_ways_or_ours(tmp_path, request, store):
+    root = request.getfixturevalue("s3").url if store == "s3" else tmp_path
+    for name in ("m_08", "m_09", "m_10", "sub/m_11", "sub/a,b{1..2}"):
+        write_rows(f"{root}/{name}.json", {"audio_filepath": f"/{name}", "duration": 1})
+    files = [f"{root}/m_{number}.json" for number in ("08", "09", "10")]
+    groups = ["{08..10}", "_OP_08..10_CL_", "(08..10)", "[08..10]", "<08..10>", "{08,09,10}", "*"]
+    for paths in [
+        *(f"{root}/m_{group}.json" for group in groups),
+        files,
+        [[file] for file in files],
+        ", ".join(files),
+        f"{root}/m_0{{8..9}}.json,{root}/m_1?.json",
+        root,
+    ]:
+        assert audio_in(paths) == ["/m_08", "/m_09", "/m_10"], paths
+    assert audio_in(f"{root}/sub/a,b{{1..2}}.json") == ["/sub/a,b{1..2}"]
+    with pytest.raises(FeedlineError, match=r"m_11\.json"):
+        audio_in(f"{root}/m_{{08..11}}.json")
+    with pytest.warns(UserWarning, match=r"m_09\.json 2 times"):
+        assert len(audio_in([*files, files[1]])) == 4
+
+
+def test_a_source_may_have_more_files_than_the_process_may_hold_open(tmp_path):
+    for shard in range(100):
+        manifest(tmp_path / f"m_{shard}.json", [1, 2])
+    code = (
+        "import feedline, resource; resource.setrlimit(resource.RLIMIT_NOFILE, (40, 40));"
+        "print(len(list(feedline.SpeechManifests({'m': {'manifest_path': 'm_{0..99}.json'}}))))"
+    )
+    for _ in range(2):  # the second finds the line indexes that the first has left
+        assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path) == b"200\n"

@@ -44,8 +44,11 @@ class _State(msgspec.Struct, frozen=True):
     draws: int  # what those steps took from the epoch's sequence, all ranks together
 
 
-class _Odds:
-    """Which row a draw gives: an entry by its share of the weight, then a row of that entry."""
+class _WeightTable:
+    """Which row a draw gives: an entry by its share of the weight, then a row of that entry.
+
+    An entry is one row or, with `sizes`, one dataset.
+    """
 
     def __init__(self, weights: ArrayLike, sizes: ArrayLike | None) -> None:
         table = _scaled_weights(weights)
@@ -96,10 +99,12 @@ class WeightedSampler(_Sampler):
         self._steps = _integer("steps_per_epoch", steps_per_epoch, least=1)
         self._seed = _integer("seed", seed, least=0)
         self._given_ranks = _checked_ranks(rank, world_size)
-        self._odds = _Odds(weights, sizes)
+        self._table = _WeightTable(weights, sizes)
         self.epoch = 0
         self._epoch_was_set = False
-        self._start = self._state(0, 0, 0)  # where the latest pass began, or the next one will
+        self._start = self._state(
+            epoch=0, step=0, draws=0
+        )  # where the latest pass began, or the next one will
         self._resuming = False
         self._step = 0
         self._draws_per_step: int | None = None
@@ -109,21 +114,25 @@ class WeightedSampler(_Sampler):
 
     def __iter__(self) -> Iterator[int]:
         if world_size := self._accelerate_ranks():
-            first, count = 0, self._batch_size * world_size
+            first = 0
+            count = self._batch_size * world_size
         else:
             rank, world_size = self._ranks()
-            first, count = rank * self._batch_size, self._batch_size
+            first = rank * self._batch_size
+            count = self._batch_size
         self._begin_pass(self._batch_size * world_size)
-        start, assumed = self._start, not self._epoch_was_set
+        start = self._start
+        epoch_is_assumed = not self._epoch_was_set
         for batch in self._batches(start, self._batch_size * world_size, first, count):
-            if assumed and self.epoch != start.epoch:
-                raise _late_epoch(start.epoch, self.epoch)
+            if epoch_is_assumed and self.epoch != start.epoch:
+                raise _late_epoch_error(start.epoch, self.epoch)
             yield from batch[:-1]
-            self._step += 1
+            self._step += 1  # before the last index, since the caller may never ask for more
             yield batch[-1]
 
     def set_epoch(self, epoch: int) -> None:
-        self.epoch, self._epoch_was_set = _integer("epoch", epoch, least=0), True
+        self.epoch = _integer("epoch", epoch, least=0)
+        self._epoch_was_set = True
 
     def state_dict(self, step: int | None = None) -> dict[str, int]:
         """The place after `step` steps of this epoch, the same on every rank.
@@ -132,7 +141,7 @@ class WeightedSampler(_Sampler):
         something reads ahead: a `DataLoader` with workers, or one that Accelerate has prepared.
         """
         started = self._start.epoch == self.epoch
-        start = self._start if started else self._state(self.epoch, 0, 0)
+        start = self._start if started else self._state(self.epoch, step=0, draws=0)
         if step is None:
             step = self._step if started else 0
         if not start.step <= _integer("step", step, least=0) <= self._steps:
@@ -153,7 +162,7 @@ class WeightedSampler(_Sampler):
             raise FeedlineError("The sampler's state is damaged: a count is out of range.")
         for name, then, now in (
             ("seed", saved.seed, self._seed),
-            ("number of rows", saved.rows, self._odds.rows),
+            ("number of rows", saved.rows, self._table.rows),
         ):
             if then != now:
                 raise FeedlineError(
@@ -163,10 +172,12 @@ class WeightedSampler(_Sampler):
         # StatefulDataLoader loads late, when the loop may have set the next epoch already.
         if not (saved.step >= self._steps and self.epoch == saved.epoch + 1):
             self.epoch = saved.epoch
-        self._start, self._step, self._resuming = saved, saved.step, True
+        self._start = saved
+        self._step = saved.step
+        self._resuming = True
 
     def _state(self, epoch: int, step: int, draws: int) -> _State:
-        return _State(_VERSION, self._seed, self._odds.rows, epoch, step, draws)
+        return _State(_VERSION, self._seed, self._table.rows, epoch, step, draws)
 
     def _begin_pass(self, draws_per_step: int) -> None:
         if self._resuming and self.epoch < self._start.epoch:
@@ -176,17 +187,20 @@ class WeightedSampler(_Sampler):
                 "Accelerate, call it on the prepared DataLoader."
             )
         if not (self._resuming and self.epoch == self._start.epoch):
-            self._start = self._state(self.epoch, 0, 0)
-        self._step, self._resuming, self._draws_per_step = self._start.step, False, draws_per_step
+            self._start = self._state(self.epoch, step=0, draws=0)
+        self._step = self._start.step
+        self._resuming = False
+        self._draws_per_step = draws_per_step
 
     def _batches(self, start: _State, per_step: int, first: int, count: int) -> Iterator[list[int]]:
         """Of each step's draws from `start` on, the `count` that begin at `first`."""
-        remaining, at_once = self._steps - start.step, max(1, _DRAWS_AT_ONCE // count)
+        remaining = self._steps - start.step
+        at_once = max(1, _DRAWS_AT_ONCE // count)
         columns = np.arange(count, dtype=np.uint64) + np.uint64(start.draws + first)
         for done in range(0, remaining, at_once):
             steps = np.arange(done, min(done + at_once, remaining), dtype=np.uint64)
             positions = steps[:, None] * np.uint64(per_step) + columns  # (steps, count)
-            yield from self._odds.draw(self._seed, start.epoch, positions).tolist()
+            yield from self._table.draw(self._seed, start.epoch, positions).tolist()
 
     def _ranks(self) -> tuple[int, int]:
         if self._given_ranks:
@@ -216,7 +230,7 @@ class WeightedSampler(_Sampler):
         return None
 
 
-def _late_epoch(begun: int, wanted: int) -> FeedlineError:
+def _late_epoch_error(begun: int, wanted: int) -> FeedlineError:
     """A resumed Lightning run starts the workers first, and would train on an old epoch again."""
     return FeedlineError(
         f"WeightedSampler: set_epoch({wanted}) came after this pass had begun with epoch {begun}. "
@@ -238,7 +252,8 @@ def _checked_ranks(rank: int | None, world_size: int | None) -> tuple[int, int] 
         return None
     if rank is None or world_size is None:
         raise FeedlineError("WeightedSampler: give both rank and world_size, or neither.")
-    rank, world_size = _integer("rank", rank, least=0), _integer("world_size", world_size, least=1)
+    rank = _integer("rank", rank, least=0)
+    world_size = _integer("world_size", world_size, least=1)
     if rank >= world_size:
         raise FeedlineError(f"WeightedSampler: rank {rank} must be below world_size {world_size}.")
     return rank, world_size

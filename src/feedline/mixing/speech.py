@@ -1,83 +1,86 @@
-"""NeMo-style speech manifests as one dataset, with the sampler that goes with it.
-
-Only the numbers of the kept records stay in memory. A row is read when it is asked for.
-"""
+"""NeMo-style speech manifests as one dataset, with the sampler that goes with it."""
 
 import bisect
 import itertools
 import math
 import operator
-import os
-from array import array
+from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from feedline import storage
-from feedline.corpus.jsonl_dataset import JsonlDataset
-from feedline.corpus.rows import read_rows
-from feedline.errors import FeedlineError, OutOfRangeError, printable, suggestion
+from feedline.errors import FeedlineError, OutOfRangeError, suggestion, warn
+from feedline.mixing.manifest_file import DurationLimits, ManifestFile, as_amount
+from feedline.mixing.manifest_paths import manifest_files
+from feedline.threads import map_all
 
 if TYPE_CHECKING:
     from feedline.mixing.sampler import WeightedSampler
 
+MAX_FILES = 100_000  # in one source
+
 _KEYS = ("manifest_path", "audio_dir", "sample_weight", "min_duration", "max_duration")
+_REMOTE_FILES_OPENED_AT_ONCE = 8
 
 
-class _Manifest:
-    def __init__(self, name: str, entry: Mapping[str, Any], limits: Mapping[str, Any]) -> None:
+class _Source:
+    """One entry of `manifests`: a weight, and the files that share it."""
+
+    def __init__(self, name: str, entry: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
         place = f'Manifest "{name}"'
         _check_keys(entry, place)
         given = {key: value for key, value in entry.items() if value is not None}
-        settings = {**limits, **given}
-        self.name = name
-        self.path = storage.absolute(storage.as_path(settings["manifest_path"]))
-        self.audio_dir = storage.absolute(
-            storage.as_path(settings.get("audio_dir") or storage.parent(self.path))
+        settings = {**defaults, **given}
+        limits = DurationLimits(
+            shortest=_amount(settings, "min_duration", 0.0, place),
+            longest=_amount(settings, "max_duration", math.inf, place),
         )
+        self.name = name
         self.weight = _amount(settings, "sample_weight", 1.0, place)
-        shortest = _amount(settings, "min_duration", 0.0, place)
-        longest = _amount(settings, "max_duration", math.inf, place)
-        self.records = JsonlDataset(self.path)
-        self.kept, self.seconds, self.dropped_seconds = array("q"), 0.0, 0.0
-        for number, (line, row) in enumerate(read_rows(self.path)):  # on S3, not a request a row
-            duration = self._duration(line, row)
-            if shortest <= duration <= longest:
-                self.kept.append(number)
-                self.seconds += duration
-            else:
-                self.dropped_seconds += duration
-        if not self.kept and self.weight:
+        self.files = _open_files(settings, limits, place)
+        self.rows = sum(map(len, self.files))
+        self.dropped_rows = sum(file.dropped_rows for file in self.files)
+        if not self.rows and self.weight:
+            others = " and the other files" if len(self.files) > 1 else ""
             raise FeedlineError(
-                f"{place}: none of the {len(self.records):,} rows of {self.path} lasts from "
-                f"{shortest:g} to {longest:g} seconds. Widen the limits, or leave it out."
+                f"{place}: none of the {self.dropped_rows:,} rows of {self.files[0].path}{others} "
+                f"lasts from {limits.shortest:g} to {limits.longest:g} seconds and is free of "
+                "_skipme. Widen the limits, or leave it out."
+            )
+        unchecked = sum(file.rows_without_duration for file in self.files)
+        if unchecked and limits != (0, math.inf):
+            warn(
+                f"{place}: {unchecked:,} rows have a null duration. As in NeMo, they are kept "
+                "whatever min_duration and max_duration say."
             )
 
-    def row(self, index: int) -> dict[str, Any]:
-        row = self.records[self.kept[index]]
-        audio = row["audio_filepath"]
-        if "://" not in audio:
-            audio = os.path.join(self.audio_dir, os.path.expanduser(audio))
-        return {**row, "audio_filepath": audio, "dataset_name": self.name}
 
-    def _duration(self, line: int, row: dict[str, Any]) -> float:
-        if missing := [key for key in ("audio_filepath", "duration") if key not in row]:
-            fault = f'no field "{missing[0]}" (this row has: {", ".join(list(row)[:20])})'
-        elif not isinstance(row["audio_filepath"], str) or not row["audio_filepath"]:
-            fault = f"audio_filepath is {row['audio_filepath']!r:.80}, not a path"
-        elif (seconds := _finite(row["duration"])) is None:
-            fault = f"duration is {row['duration']!r:.80}, not a number of seconds"
-        else:
-            return seconds
-        place = f"{self.path}, line {line:,}"
-        raise FeedlineError(printable(f"{place}: {fault}. Mend or remove the row."))
+def _open_files(
+    settings: Mapping[str, Any], limits: DurationLimits, place: str
+) -> list[ManifestFile]:
+    paths = list(itertools.islice(manifest_files(settings["manifest_path"]), MAX_FILES + 1))
+    if len(paths) > MAX_FILES:
+        raise FeedlineError(f"{place}: manifest_path names over {MAX_FILES:,} files. Check it.")
+    if not paths:
+        raise FeedlineError(f"{place}: manifest_path names no file. Give it one.")
+    [(commonest, times)] = Counter(map(storage.real_path, paths)).most_common(1)
+    if times > 1:
+        warn(f"{place} names {commonest} {times} times, so its rows count {times} times.")
+    audio_dir = settings.get("audio_dir")
+    if audio_dir:
+        audio_dir = storage.absolute(storage.as_path(audio_dir))
+    threads = _REMOTE_FILES_OPENED_AT_ONCE if any(map(storage.has_high_latency, paths)) else 1
+    return map_all(partial(ManifestFile, audio_dir=audio_dir, limits=limits), paths, threads)
 
 
 class SpeechManifests:
     """The kept rows of several manifests, joined in the order of their names.
 
-    Each entry of `manifests` has a `manifest_path`, and may have an `audio_dir` (by default the
-    manifest's folder), a `sample_weight` for each of its rows (1), and limits of its own. A row is
-    kept if its duration lies within the limits, ends included.
+    Each entry of `manifests` has a `manifest_path`, which may name many files. It may have an
+    `audio_dir` (by default each file's folder), a `sample_weight` for each of its rows (1), and
+    limits of its own. A row is kept if its duration lies within the limits, ends included, and it
+    is not marked `_skipme`.
     """
 
     def __init__(
@@ -93,21 +96,24 @@ class SpeechManifests:
                 'SpeechManifests needs manifests by name, like {"books": {"manifest_path": ...}}.'
             )
         limits = {"min_duration": min_duration, "max_duration": max_duration}
-        self._manifests = [_Manifest(name, manifests[name], limits) for name in sorted(manifests)]
-        if not any(manifest.weight for manifest in self._manifests):
+        self._sources = [_Source(name, manifests[name], limits) for name in sorted(manifests)]
+        if not any(source.weight for source in self._sources):
             raise FeedlineError("Every sample_weight is 0. Give a manifest a weight above 0.")
-        self._starts = [0, *itertools.accumulate(len(m.kept) for m in self._manifests)]
+        self._files = [(source.name, file) for source in self._sources for file in source.files]
+        self._starts = [0, *itertools.accumulate(len(file) for _, file in self._files)]
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         """The manifest's row, with a full `audio_filepath` and the manifest's `dataset_name`."""
-        if not -len(self) <= (index := operator.index(index)) < len(self):
+        index = operator.index(index)
+        if not -len(self) <= index < len(self):
             raise OutOfRangeError(f"The manifests keep {len(self):,} rows, so no {index:,}.")
         index %= len(self)
         number = bisect.bisect_right(self._starts, index) - 1
-        return self._manifests[number].row(index - self._starts[number])
+        name, file = self._files[number]
+        return file.row(index - self._starts[number]) | {"dataset_name": name}
 
     def sampler(
         self,
@@ -118,13 +124,14 @@ class SpeechManifests:
         rank: int | None = None,
         world_size: int | None = None,
     ) -> "WeightedSampler":
-        from feedline.mixing.sampler import WeightedSampler  # imports torch, if it is there
+        from feedline.mixing.speech_sampler import SpeechSampler  # imports torch, if it is there
 
-        return WeightedSampler(
-            [manifest.weight for manifest in self._manifests],
+        return SpeechSampler(
+            [source.weight for source in self._sources],
             batch_size_per_rank,
             steps_per_epoch,
-            sizes=[len(manifest.kept) for manifest in self._manifests],
+            sizes=[source.rows for source in self._sources],
+            skipped_rows=sum(file.skipped_within_limits for _, file in self._files),
             seed=seed,
             rank=rank,
             world_size=world_size,
@@ -132,16 +139,16 @@ class SpeechManifests:
 
     def report(self) -> dict[str, dict[str, float]]:
         """By name: the rows and hours kept and dropped, and the share of the sampler's draws."""
-        total = sum(manifest.weight * len(manifest.kept) for manifest in self._manifests)
+        total = sum(source.weight * source.rows for source in self._sources)
         return {
-            manifest.name: {
-                "rows": len(manifest.kept),
-                "hours": manifest.seconds / 3600,
-                "share": manifest.weight * len(manifest.kept) / total,
-                "dropped_rows": len(manifest.records) - len(manifest.kept),
-                "dropped_hours": manifest.dropped_seconds / 3600,
+            source.name: {
+                "rows": source.rows,
+                "hours": sum(file.seconds for file in source.files) / 3600,
+                "share": source.weight * source.rows / total,
+                "dropped_rows": source.dropped_rows,
+                "dropped_hours": sum(file.dropped_seconds for file in source.files) / 3600,
             }
-            for manifest in self._manifests
+            for source in self._sources
         }
 
 
@@ -159,15 +166,6 @@ def _amount(settings: Mapping[str, Any], key: str, default: float, place: str) -
     value = settings.get(key)
     if value is None or value == default:
         return default
-    if (amount := _finite(value)) is None:
+    if (amount := as_amount(value)) is None:
         raise FeedlineError(f"{place}: {key} is {value!r:.80}. Give a finite number, 0 or more.")
     return amount
-
-
-def _finite(value: Any) -> float | None:
-    """None for anything but a finite number, 0 or more. Manifests made from CSV quote theirs."""
-    try:
-        number = float(value)
-    except (TypeError, ValueError, OverflowError):
-        return None
-    return number if 0 <= number < math.inf and not isinstance(value, bool) else None

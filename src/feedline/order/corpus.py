@@ -11,5 +11,6 @@ from feedline.order.hashing import derive_key, mix64, subkeys
 
 def record_keys(seed: int, file: int, records: NDArray[np.integer]) -> NDArray[np.uint64]:
     # With one key, each file's values would be a shifted copy of every other's.
-    inner, outer = (derive_key(seed, "corpus", file, round_) for round_ in range(2))
+    inner = derive_key(seed, "corpus", file, 0)
+    outer = derive_key(seed, "corpus", file, 1)
     return mix64(subkeys(inner, records) ^ np.uint64(outer))

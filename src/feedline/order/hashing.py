@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _FIRST = np.uint64(0xBF58476D1CE4E5B9)
 _SECOND = np.uint64(0x94D049BB133111EB)
-_30, _27, _31 = np.uint64(30), np.uint64(27), np.uint64(31)
+_30 = np.uint64(30)
+_27 = np.uint64(27)
+_31 = np.uint64(31)
 
 
 def mix64(values: NDArray[np.uint64]) -> NDArray[np.uint64]:

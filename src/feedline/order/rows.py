@@ -15,7 +15,8 @@ def batch_rows(cursors: Ints, order: SampleOrder) -> tuple[Ints, Ints]:
     `cursors` is (steps + 1, sources): the draws made before each step, sources listed by name. Of a
     source's c draws in a step, draw i sorts at (2i + 1) / 2c, so that every slice has the same mix.
     """
-    steps, sources = len(cursors) - 1, cursors.shape[1]
+    steps = len(cursors) - 1
+    sources = cursors.shape[1]
     counts = np.diff(cursors, axis=0).ravel()
     cells = np.repeat(np.arange(len(counts)), counts)
     draw = np.arange(len(cells)) - (np.cumsum(counts) - counts)[cells]

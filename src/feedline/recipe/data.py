@@ -1,4 +1,4 @@
-"""The [data] table, and Megatron's two little languages: the blend and the split."""
+"""The [data] table, and Megatron's notations for a blend and a split."""
 
 import itertools
 import math
@@ -14,6 +14,7 @@ SplitName = Literal["train", "valid", "test"]
 SPLITS: tuple[SplitName, ...] = ("train", "valid", "test")
 
 _NUMBER = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
+_MAX_SPLIT_CHARACTERS = 200
 _Length = Annotated[int, msgspec.Meta(ge=1, le=1 << 27)]
 _Paths = str | Annotated[list[str], msgspec.Meta(min_length=1)]
 
@@ -65,7 +66,7 @@ class DataTable(MixKeys, frozen=True, kw_only=True):
         return parse_split("1" if self.split is None else self.split)
 
     def _check_objective(self) -> None:
-        """A key that the objective would ignore is more likely a mistake than a wish."""
+        """Refuse a key that the objective would ignore, since that is probably a mistake."""
         owners = {
             "causal": ("eod_mask_loss", "reset_position_ids", "cu_seqlens"),
             "span_corruption": ("noise_density", "mean_span_length"),
@@ -97,6 +98,11 @@ def parse_blend(blend: str | list[str | int | float]) -> dict[str, DataSource]:
     if not any(numeric):
         return {str(number): DataSource(path=path) for number, path in enumerate(words)}
     if len(words) % 2 or not all(numeric[::2]):
+        if len(words) % 3 == 0 and all(numeric[::3]) and not any(numeric[1::3]):
+            raise ValueError(
+                f'blend has a third column after each weight and path, such as "{words[2]:.60}". '
+                "Remove it, or to keep the names, write a [data.sources.NAME] table for each"
+            )
         raise ValueError(
             'blend: give a weight before every path, like "0.7 data/web 0.3 data/code", or none'
         )
@@ -108,14 +114,15 @@ def parse_blend(blend: str | list[str | int | float]) -> dict[str, DataSource]:
 
 def parse_split(split: str) -> list[float]:
     """The four bounds of train, valid and test as fractions, in Megatron's float arithmetic."""
-    parts = [float(part) for part in re.findall(_NUMBER, split[:200])]
-    shape = re.sub(_NUMBER, "0", split[:200])
+    parts = [float(part) for part in re.findall(_NUMBER, split[:_MAX_SPLIT_CHARACTERS])]
+    shape = re.sub(_NUMBER, "0", split[:_MAX_SPLIT_CHARACTERS])  # "969,30,1" has "0,0,0"
     # Any separator will do, but for a letter, a stray point, and a minus that could be a sign.
     doubtful = re.search(r"[^\W_0]|\.|00|(?<!0)-|-(?!0)", shape)
-    if len(split) > 200 or not 1 <= len(parts) <= 3 or doubtful:
+    if len(split) > _MAX_SPLIT_CHARACTERS or not 1 <= len(parts) <= 3 or doubtful:
         raise ValueError(f'split is {split!r:.60}. Give up to three numbers, like "969,30,1"')
     train, valid, test = [*parts, 0.0, 0.0][:3]
-    if not 0 < (total := train + valid + test) < math.inf:
+    total = train + valid + test
+    if not 0 < total < math.inf:
         raise ValueError(f"split is {split!r}. Its numbers must have a positive, finite sum")
     first = train / total
     second = first + valid / total

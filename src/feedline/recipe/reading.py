@@ -4,7 +4,6 @@ import copy
 import io
 import json
 import os
-import posixpath
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -15,6 +14,7 @@ import msgspec
 from msgspec import inspect
 
 from feedline.errors import FeedlineError, suggestion
+from feedline.storage.paths import resolve
 
 TABLES = ("data", "model", "parallel", "train", "rl")
 MAX_RECIPE_BYTES = 16 << 20
@@ -52,11 +52,7 @@ class Recipe:
 
     def resolve(self, path: str) -> str:
         """Where a path that the recipe spells really is."""
-        path = os.path.expanduser(path)
-        if "://" in path or os.path.isabs(path):
-            return path
-        scheme, separator, folder = self.folder.rpartition("://")
-        return scheme + separator + posixpath.normpath(posixpath.join(folder, path))
+        return resolve(path, self.folder)
 
     def overridden(self, settings: Iterable[str]) -> "Recipe":
         """A copy with `table.key=value` settings applied. A value that is not TOML is a string."""
