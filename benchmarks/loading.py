@@ -1,6 +1,10 @@
-"""Loader beside megatron-core's GPTDataset, and Loader's start-up at scale.
+"""Loader beside other loaders, and Loader's start-up at scale.
 
-Usage: python benchmarks/loading.py. Each figure comes from a process of its own.
+Usage: python benchmarks/loading.py [throughput] [start_up] [tracing]. The peers come with the extra
+"bench". Each figure comes from a process of its own.
+
+Every loader gives shuffled batches of the same four arrays from two sources, with the files in the
+page cache. Peers with a format of their own get their files written first, which is not timed.
 """
 
 import json
@@ -11,10 +15,15 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 from harness import FEEDLINE, WORK, corpus, measure, table
 
-LENGTH, BATCH, WEIGHTS = 2048, 32, (0.7, 0.3)
-SECONDS, ROUNDS = 2, 3
+LENGTH = 2048
+BATCH = 32
+WEIGHTS = (0.7, 0.3)
+SECONDS = 1
+ROUNDS = 3
+DRAWS = 2_000_000  # more than any loader takes in that time
 
 
 def recipe(prefixes, weights, **keys):
@@ -25,19 +34,130 @@ def recipe(prefixes, weights, **keys):
     return {"data": {"seq_length": LENGTH, "batch_size": BATCH, "sources": sources, **keys}}
 
 
-def rate(batches, prefixes):
+def rate(batches, files):
     """Million tokens a second, after a first batch and with the files in the page cache."""
+    # Once glibc has freed a large block, it reuses memory for blocks up to that size. Before that,
+    # new arrays would cost each batch its page faults, which no training process pays.
+    np.empty(16 << 20, np.uint8)
     batches = iter(batches)
-    next(batches)
-    for prefix in prefixes:
-        with open(f"{prefix}.bin", "rb") as file:
+    assert next(batches)["tokens"].shape == (BATCH, LENGTH)
+    for path in files:
+        with open(path, "rb") as file:
             while file.read(1 << 20):
                 pass
-    start, tokens = time.perf_counter(), 0
+    start = time.perf_counter()
+    steps = 0
     while (seconds := time.perf_counter() - start) < SECONDS:
-        rows, length = next(batches)["tokens"].shape
-        tokens += rows * length
-    return tokens / seconds / 1e6
+        next(batches)
+        steps += 1
+    return steps * BATCH * LENGTH / seconds / 1e6
+
+
+def bin_files(prefixes):
+    return [f"{prefix}.bin" for prefix in prefixes]
+
+
+def causal_batch(windows):
+    """Loader's four arrays, from (rows, LENGTH + 1) tokens."""
+    return {
+        "tokens": windows[:, :-1].astype(np.int64),
+        "labels": windows[:, 1:].astype(np.int64),
+        "loss_mask": np.ones((len(windows), LENGTH), np.float32),
+        "position_ids": np.tile(np.arange(LENGTH), (len(windows), 1)),
+    }
+
+
+def mapped_windows(prefix):
+    """(samples, LENGTH + 1), mapped, with the page faults behind it as in a later epoch."""
+    tokens = np.asarray(np.memmap(f"{prefix}.bin", np.uint16, "r"))
+    tokens[::2048].sum()
+    return np.lib.stride_tricks.sliding_window_view(tokens, LENGTH + 1)[::LENGTH]
+
+
+def drawn_rows(sizes):
+    """(steps, BATCH) rows of the sources laid end to end, for loaders that are handed an order."""
+    draw = np.random.default_rng(0)
+    source = draw.choice(len(sizes), DRAWS, p=WEIGHTS)
+    rows = np.cumsum([0, *sizes])[source] + draw.integers(np.array(sizes)[source])
+    return rows.reshape(-1, BATCH)
+
+
+def memmap_rate(prefixes):
+    """The ceiling: one file, an order that is drawn beforehand, no checks and no state."""
+    windows = mapped_windows(prefixes[0])
+    steps = np.random.default_rng(0).integers(len(windows), size=(DRAWS // BATCH, BATCH))
+    return rate((causal_batch(windows[rows]) for rows in steps), [])
+
+
+def datasets_rate(prefixes, output_format):
+    """Map-style, over fixed-size lists, with one look-up a batch."""
+    import datasets
+    import pyarrow
+
+    parts = []
+    for prefix in prefixes:
+        if not Path(f"{prefix}-datasets/state.json").exists():
+            tokens = mapped_windows(prefix).ravel()
+            rows = pyarrow.table(
+                {"ids": pyarrow.FixedSizeListArray.from_arrays(tokens, LENGTH + 1)}
+            )
+            datasets.Dataset(rows, fingerprint="windows").save_to_disk(f"{prefix}-datasets")
+        parts.append(datasets.load_from_disk(f"{prefix}-datasets"))
+    joined = datasets.concatenate_datasets(parts)
+    for chunk in joined.data["ids"].chunks:  # take the page faults, as for the other mappings
+        chunk.values.to_numpy()[::2048].sum()
+    joined.set_format(output_format)
+
+    def batch(rows):
+        ids = joined[rows.tolist()]["ids"]
+        if output_format == "arrow":
+            ids = ids.combine_chunks().flatten().to_numpy().reshape(BATCH, LENGTH + 1)
+        return causal_batch(ids)
+
+    return rate(map(batch, drawn_rows([len(part) for part in parts])), [])
+
+
+def grain_rate(prefixes):
+    """Over mapped arrays, and without threads, as its manual advises for data in memory."""
+    import grain
+
+    sources = [grain.MapDataset.source(mapped_windows(prefix)) for prefix in prefixes]
+    mixed = grain.MapDataset.mix([source.shuffle(0).repeat() for source in sources], WEIGHTS)
+    batches = mixed.batch(BATCH, batch_fn=np.stack).map(causal_batch)
+    no_threads = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
+    return rate(batches.to_iter_dataset(no_threads), [])
+
+
+def litdata_rate(prefixes):
+    """With its loader for tokens, in this process. It shuffles chunks, and the samples in each."""
+    os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
+    from litdata import CombinedStreamingDataset, StreamingDataset, TokensLoader
+    from litdata.streaming import Cache
+
+    folders = [Path(f"{prefix}-litdata") for prefix in prefixes]
+    for prefix, folder in zip(prefixes, folders, strict=True):
+        if not (folder / "index.json").exists():
+            folder.mkdir(exist_ok=True)
+            cache = Cache(str(folder), chunk_size=(LENGTH + 1) * 8192, item_loader=TokensLoader())
+            for number, window in enumerate(mapped_windows(prefix)):
+                cache[number] = window
+            cache.done()
+            cache.merge()
+    sources = [
+        StreamingDataset(str(folder), item_loader=TokensLoader(LENGTH + 1), shuffle=True)
+        for folder in folders
+    ]
+    mixed = CombinedStreamingDataset(sources, seed=0, weights=WEIGHTS, iterate_over_all=False)
+
+    def samples():
+        while True:
+            yield from mixed
+
+    def batches(stream):
+        while True:
+            yield causal_batch(np.stack([next(stream) for _ in range(BATCH)]))
+
+    return rate(batches(samples()), [path for folder in folders for path in folder.iterdir()])
 
 
 def feedline_rate(prefixes, keys, torch_view):
@@ -45,10 +165,10 @@ def feedline_rate(prefixes, keys, torch_view):
 
     loader = feedline.Loader(recipe(prefixes, WEIGHTS, **keys))
     if not torch_view:
-        return rate(loader, prefixes)
+        return rate(loader, bin_files(prefixes))
     from torch.utils.data import DataLoader
 
-    return rate(DataLoader(loader.as_torch(), batch_size=None), prefixes)
+    return rate(DataLoader(loader.as_torch(), batch_size=None), bin_files(prefixes))
 
 
 def megatron_rate(prefixes, workers):
@@ -79,11 +199,11 @@ def megatron_rate(prefixes, workers):
         blend = builder.build()[0]
         for source in blend.datasets:  # a long run would have these page faults behind it
             source.dataset.bin_reader._bin_buffer_mmap[::4096].sum()
-        return rate(DataLoader(blend, BATCH, num_workers=workers), prefixes)
+        return rate(DataLoader(blend, BATCH, num_workers=workers), bin_files(prefixes))
 
 
 def in_a_process(function, *arguments):
-    argv = [sys.executable, __file__, function.__name__, json.dumps(arguments)]
+    argv = [sys.executable, __file__, "--call", function.__name__, json.dumps(arguments)]
     return json.loads(measure(argv)[2].splitlines()[-1])
 
 
@@ -95,27 +215,30 @@ def prepared(name):
     return str(prefix)
 
 
-def throughput():
+def throughput(folder):
     prefixes = [prepared("docs-1g"), prepared("docs")]
     documents = dict.fromkeys(["eod_mask_loss", "reset_position_ids", "cu_seqlens"], True)
     cases = {
-        "GPTDataset in a DataLoader": (megatron_rate, prefixes, 0),
-        "the same with 2 workers": (megatron_rate, prefixes, 2),
         "Loader": (feedline_rate, prefixes, {}, False),
         "Loader, block shuffle": (feedline_rate, prefixes, {"shuffle": "block"}, False),
         "Loader, all three document options": (feedline_rate, prefixes, documents, False),
         "Loader.as_torch() in a DataLoader": (feedline_rate, prefixes, {}, True),
+        "a plain memmap gather": (memmap_rate, prefixes),
+        "HF datasets, NumPy format": (datasets_rate, prefixes, "numpy"),
+        "HF datasets, Arrow format, unpacked by hand": (datasets_rate, prefixes, "arrow"),
+        "Grain": (grain_rate, prefixes),
+        "LitData": (litdata_rate, prefixes),
+        "Megatron's GPTDataset in a DataLoader": (megatron_rate, prefixes, 0),
+        "the same with 2 workers": (megatron_rate, prefixes, 2),
     }
     rounds = [[in_a_process(*case) for case in cases.values()] for _ in range(ROUNDS)]
-    best = list(map(max, *rounds))
-    rows = [[name, n, n / best[0]] for name, n in zip(cases, best, strict=True)]
-    table([f"L = {LENGTH}, batch {BATCH}, two sources", "M tokens/s", "x GPTDataset"], rows)
+    best = [max(rates) for rates in zip(*rounds, strict=True)]
+    rows = [[name, n, best[0] / n] for name, n in zip(cases, best, strict=True)]
+    table([f"L = {LENGTH}, batch {BATCH}, two sources", "M tokens/s", "Loader / this"], rows)
 
 
 def write_sparse(prefix, documents, tokens):
     """A valid dataset of uint16 zeros whose .bin takes no disk."""
-    import numpy as np
-
     from feedline.tokens.layout import new_layout
 
     with open(f"{prefix}.idx", "wb") as file:
@@ -165,11 +288,18 @@ def tracing(folder):
     table(["feedline trace, batch 256", "seconds", "peak MB"], rows)
 
 
+def main(names):
+    parts = {part.__name__: part for part in (throughput, start_up, tracing)}
+    if not parts.keys() >= set(names):
+        sys.exit(__doc__)
+    WORK.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=WORK) as scratch:
+        for name in names or parts:
+            parts[name](Path(scratch))
+
+
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        print(globals()[sys.argv[1]](*json.loads(sys.argv[2])))
+    if sys.argv[1:2] == ["--call"]:
+        print(globals()[sys.argv[2]](*json.loads(sys.argv[3])))
     else:
-        throughput()
-        with tempfile.TemporaryDirectory(dir=WORK) as scratch:
-            start_up(Path(scratch))
-            tracing(Path(scratch))
+        main(sys.argv[1:])
