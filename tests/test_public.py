@@ -79,7 +79,7 @@ COMMANDS = {
     "prepare": "--output --tokenizer --key --shuffle --seed --count --no-eod "
     "--eod-token --on-error --max-record-size --engine --workers --memory "
     "--scratch --overwrite",
-    "shuffle": "--output --seed --shards --max-record-size --workers --memory "
+    "shuffle": "--output --seed --shards --header --max-record-size --workers --memory "
     "--scratch --overwrite",
     "merge": "--output --shuffle --seed --workers --memory --scratch --overwrite",
     "index": "--workers --scratch",
@@ -146,7 +146,7 @@ def test_the_data_half_imports_no_torch_and_the_help_no_numpy():
 import sys, feedline.cli
 feedline.cli._app()
 assert "numpy" not in sys.modules
-import feedline.preparing.plans, feedline.preparing.shuffle, feedline.preparing.merge
+import feedline.preparing.prepare_options, feedline.preparing.shuffle, feedline.preparing.merge
 feedline.Loader, feedline.Mixer, feedline.JsonlDataset, feedline.TokenDataset, feedline.TokenWriter
 assert "torch" not in sys.modules
 """

@@ -9,7 +9,9 @@ import pytest
 from support.commands import jsonl, refusal, run, sentences
 
 from feedline import FeedlineError, JsonlDataset
-from feedline.corpus import line_index
+from feedline.corpus import blocks, line_index
+from feedline.preparing import index
+from feedline.storage import local_blob
 
 TEXTS = sentences(300)
 RECORDS = [{"text": text} for text in TEXTS]
@@ -19,7 +21,7 @@ INDEX = Path(".in.jsonl.index")
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("FEEDLINE_BLOCK_BYTES", "512")
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 512)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +50,7 @@ def test_the_command_builds_the_same_index_which_is_then_used(monkeypatch):
 
 @pytest.mark.parametrize("hashed_bytes", [1 << 20, 0], ids=["small", "large"])
 def test_a_change_is_noticed_even_with_the_same_size_and_time(monkeypatch, hashed_bytes):
-    monkeypatch.setattr(line_index, "_HASHED_BYTES", hashed_bytes)
+    monkeypatch.setattr(local_blob, "_STAMP_HASHED_BYTES", hashed_bytes)
     Path("in.jsonl").write_bytes(jsonl(TEXTS))
     before = os.stat("in.jsonl")
     JsonlDataset("in.jsonl")
@@ -61,7 +63,7 @@ def test_a_change_is_noticed_even_with_the_same_size_and_time(monkeypatch, hashe
 def test_the_index_goes_to_the_cache_where_it_cannot_be_written(monkeypatch, cache_dir, count):
     Path("in.jsonl").write_bytes(jsonl(TEXTS[:count]))
     INDEX.mkdir()  # stops root too, whom permissions would not
-    monkeypatch.setattr(os, "access", lambda path, mode: False)
+    monkeypatch.setattr(index, "_can_write", lambda folder: False)
     assert cache_dir in run("index", "in.jsonl").out
     monkeypatch.delattr(line_index, "scan")
     assert list(JsonlDataset("in.jsonl")) == RECORDS[:count]

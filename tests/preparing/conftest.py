@@ -2,16 +2,18 @@ import gzip
 from pathlib import Path
 
 import pytest
-from support import vocabularies
+from support import small_blocks, vocabularies
 from support.commands import jsonl, run, sentences
 from tokenizers import Tokenizer
+
+from feedline.corpus import blocks
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     """Blocks are tiny, so that a few kilobytes cross every boundary that a terabyte would."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("FEEDLINE_BLOCK_BYTES", "1024")
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", small_blocks.BLOCK_BYTES)
     return tmp_path
 
 

@@ -12,9 +12,10 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from support.commands import FEEDLINE, attempt, files_in, jsonl, refusal, run, sentences
+from support.commands import attempt, files_in, jsonl, refusal, run, sentences
 from support.crashing import launch
 from support.loopback import rank_environment, rendezvous
+from support.small_blocks import FEEDLINE
 
 from feedline.ranks import find_launch, usable_cores
 from feedline.storage.staging import StagingFolder
@@ -221,8 +222,7 @@ def test_torchrun(commands):
         command = [
             sys.executable,
             *words.split(),
-            "-m",
-            "feedline",
+            FEEDLINE[1],
             *commands["prepare"],
             "-o",
             "two/out",
@@ -260,13 +260,13 @@ def test_open_mpi_ranks_meet_although_only_some_are_in_a_step_of_slurm(monkeypat
 def test_the_ranks_of_torchrun_share_the_cores_of_their_task(monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 128)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(32), raising=False)
-    monkeypatch.setattr("feedline.ranks.open", mock.Mock(side_effect=OSError), raising=False)
+    monkeypatch.setattr("feedline.ranks.cores.open", mock.Mock(side_effect=OSError), raising=False)
     for name, value in rank_environment(0, 4).items():
         monkeypatch.setenv(name, value)
     assert usable_cores() == 32  # each rank is bound to cores of its own
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
     assert usable_cores() == 8
-    monkeypatch.setattr("feedline.ranks.open", mock.mock_open(read_data="800000 100000"))
+    monkeypatch.setattr("feedline.ranks.cores.open", mock.mock_open(read_data="800000 100000"))
     assert usable_cores() == 2  # a container with 8 cores
 
 

@@ -14,6 +14,8 @@ import pytest
 import zstandard
 from support.commands import documents_in, jsonl, origins_in, pair_bytes, refusal, run, sentences
 
+from feedline.corpus import blocks
+
 TEXTS = [*sentences(60), "a\u2028b\x85c\r\nd", "\ufeffmark", "x" * 5000]
 CLEAN = jsonl(TEXTS)
 BOM = b"\xef\xbb\xbf"
@@ -213,7 +215,7 @@ def test_any_block_size_cuts_the_same_lines(monkeypatch, seed):
     Path("in").write_bytes(draw.choice([bytes, gzip.compress])(content))
     results = set()
     for size in (1, 2, 3, 7, 64, 4096):
-        monkeypatch.setenv("FEEDLINE_BLOCK_BYTES", str(size))
+        monkeypatch.setattr(blocks, "BLOCK_BYTES", size)
         run("shuffle", "in", "-o", "out", "--seed", 1, "--workers", 1)
         results.add(Path("out").read_bytes())
     [result] = results

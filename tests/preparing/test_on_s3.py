@@ -7,6 +7,7 @@ from support.crashing import launch
 from support.proxy import Answer
 
 import feedline
+from feedline.corpus import blocks
 
 
 def stored(s3, folder):
@@ -90,7 +91,7 @@ def test_a_job_that_still_holds_its_lock_finishes_publishing(s3, proxy, prepare,
 
 
 def test_a_multipart_upload_resumes_after_kills_and_shows_nothing_until_whole(s3, monkeypatch):
-    monkeypatch.delenv("FEEDLINE_BLOCK_BYTES")
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 4 << 20)
     draw = random.Random(0)
     Path("in").write_text("".join(draw.randbytes(5000).hex() + "\n" for _ in range(3600)))
     run("shuffle", "in", "-o", "out", "--seed", 1)

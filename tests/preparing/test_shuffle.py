@@ -11,13 +11,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 from scipy.stats import chisquare
-from support.commands import FEEDLINE, refusal, run
+from support.commands import refusal, run
+from support.small_blocks import FEEDLINE
 
+from feedline.jobs.items import Items, sort_order
+from feedline.jobs.sorting import Sorter
+from feedline.jobs.spool import Spool
 from feedline.order.corpus import record_keys
 from feedline.order.hashing import derive_key
-from feedline.preparing import line_runs
-from feedline.preparing.sorting import Items, Sorter, sorting_of
-from feedline.preparing.spool import Spool
+from feedline.preparing import shuffle_scatter
 from feedline.storage import local
 
 MASK = 2**64 - 1
@@ -88,11 +90,13 @@ def test_a_file_of_blank_lines_gives_an_empty_one():
 def test_keys_that_differ_only_in_their_low_bits_are_sorted_too(bits):
     draw = np.random.default_rng(bits)
     keys, files = draw.integers(2**bits, size=70_000, dtype=np.uint64), draw.permutation(70_000)
-    assert sorting_of(keys, files).tolist() == np.lexsort((files, keys)).tolist()
+    assert sort_order(keys, files).tolist() == np.lexsort((files, keys)).tolist()
 
 
 def test_equal_keys_go_by_file_also_out_of_memory(monkeypatch):
-    monkeypatch.setattr(line_runs, "record_keys", lambda seed, file, n: record_keys(seed, 0, n))
+    monkeypatch.setattr(
+        shuffle_scatter, "record_keys", lambda seed, file, n: record_keys(seed, 0, n)
+    )
     for name in "abc":
         Path(name).write_text("".join(f"{number} {name * 900}\n" for number in range(20)))
     run("shuffle", "a", "b", "c", "-o", "out", "--memory", "1K", "--workers", 2)
@@ -154,16 +158,19 @@ def test_many_files_and_runs_need_few_descriptors():
 @pytest.mark.parametrize("budget_bytes", [1 << 20, 1], ids=["in memory", "out of memory"])
 @pytest.mark.parametrize("count", [3, 4, 5])
 def test_all_orders_are_equally_likely(folder, count, budget_bytes):
-    sorter = Sorter(line_runs.LINE, 1, str(folder), Spool(str(folder), "run"), budget_bytes, 1, 63)
+    sorter = Sorter(shuffle_scatter.LINE, 1, Spool(str(folder), "run"), budget_bytes, 1, 63)
     orders = list(itertools.permutations(range(count)))
     seen = Counter()
     for seed in range(max(6 * len(orders), 240)):
         keys = [*record_keys(seed, 0, np.arange(2)), *record_keys(seed, 1, np.arange(count - 2))]
         lines = [
-            (None, Items(np.array([(key, 0, 1)], line_runs.LINE), [np.array([line], np.uint8)]))
+            (
+                None,
+                Items(np.array([(key, 0, 1)], shuffle_scatter.LINE), [np.array([line], np.uint8)]),
+            )
             for line, key in enumerate(keys)
         ]
-        runs = [written[1] for written in sorter.scatter(lines) if written]
+        runs = [spilled.address for spilled in sorter.scatter(lines) if spilled]
         assert len(runs) == (count if budget_bytes == 1 else 1)
         seen[tuple(b"".join(x.columns[0].tobytes() for x in sorter.in_order(runs, range(2))))] += 1
     assert set(seen) <= set(orders)

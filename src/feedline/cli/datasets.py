@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from feedline.errors import FeedlineError, printable
+from feedline.cli.terminal import print_line
+from feedline.errors import FeedlineError
 
 if TYPE_CHECKING:
     from feedline.tokens.files import DatasetFiles
@@ -36,14 +37,14 @@ def inspect(
     from feedline.tokens.files import as_prefix, open_dataset_files
     from feedline.tokens.meta import open_meta
 
-    pair = open_dataset_files(as_prefix(prefix))
-    meta = open_meta(pair)
-    facts = _facts(pair, meta) if document is None else _document(pair, meta, document, tokenizer)
+    files = open_dataset_files(as_prefix(prefix))
+    meta = open_meta(files)
+    facts = _facts(files, meta) if document is None else _document(files, meta, document, tokenizer)
     if as_json:
-        print(json.dumps({"version": 1} | facts, indent=2))
+        print(json.dumps({"version": 1} | facts, indent=2))  # JSON escapes for itself
         return
     for name, value in facts.items():
-        print(printable(f"{name + ':':<13}{_shown(name, value)}"))
+        print_line(f"{name + ':':<13}{_shown(name, value)}")
 
 
 def verify(prefix: Prefix, tokenizer: Tokenizer = None) -> None:
@@ -53,55 +54,59 @@ def verify(prefix: Prefix, tokenizer: Tokenizer = None) -> None:
     Example:
       feedline verify data/web
     """
-    from feedline.cli.progress import Progress
+    from feedline.cli.progress import TerminalReporter
     from feedline.tokenizing.reference import load_tokenizer
     from feedline.tokens import verify as checks
     from feedline.tokens.files import as_prefix, open_dataset_files
     from feedline.tokens.meta import open_meta
 
-    pair = open_dataset_files(as_prefix(prefix))
-    meta = open_meta(pair, check_fingerprint=False)  # the checksums can say where it differs
+    files = open_dataset_files(as_prefix(prefix))
+    meta = open_meta(files, check_fingerprint=False)  # the checksums can say where it differs
     known = load_tokenizer(tokenizer) if tokenizer else meta and meta.manifest.tokenizer
-    progress = Progress()
-    progress.begin("Verifying", pair.bin.size)
+    progress = TerminalReporter()
+    progress.begin("Verifying", files.bin.size)
     try:
-        for done in checks.verify(pair, meta, known.vocab_size if known else None):
+        for done in checks.verify(files, meta, known.vocab_size if known else None):
             progress.advance(done)
     finally:
         progress.end(finished=False)
-    checked = ["structure"] + ["id range"] * bool(known) + ["checksums"] * bool(meta)
-    print(
-        f"{printable(pair.prefix)} is OK: {pair.documents:,} documents, {pair.tokens:,} tokens. "
+    checked = ["structure"]
+    if known:
+        checked.append("id range")
+    if meta:
+        checked.append("checksums")
+    print_line(
+        f"{files.prefix} is OK: {files.documents:,} documents, {files.tokens:,} tokens. "
         f"Checked: {', '.join(checked)}."
     )
     if not known:
-        print("It records no tokenizer. To check the id range too, give --tokenizer.")
+        print_line("It records no tokenizer. To check the id range too, give --tokenizer.")
 
 
-def _facts(pair: "DatasetFiles", meta: "Meta | None") -> dict[str, Any]:
+def _facts(files: "DatasetFiles", meta: "Meta | None") -> dict[str, Any]:
     import msgspec
 
     recorded = msgspec.to_builtins(meta.manifest) if meta else {}
     return {
-        "prefix": pair.prefix,
-        "format": pair.layout.format,
-        "dtype": pair.dtype.name,
-        "documents": pair.documents,
-        "sequences": pair.sequences,
-        "tokens": pair.tokens,
-        "fingerprint": pair.fingerprint,
+        "prefix": files.prefix,
+        "format": files.layout.format,
+        "dtype": files.dtype.name,
+        "documents": files.documents,
+        "sequences": files.sequences,
+        "tokens": files.tokens,
+        "fingerprint": files.fingerprint,
     } | {key: recorded.get(key) for key in ("tokenizer", "command", "options", "records", "inputs")}
 
 
 def _document(
-    pair: "DatasetFiles", meta: "Meta | None", number: int, name: str | None
+    files: "DatasetFiles", meta: "Meta | None", number: int, name: str | None
 ) -> dict[str, Any]:
     from feedline.tokenizing.reference import load_tokenizer
-    from feedline.tokens.documents import read_documents
+    from feedline.tokens.reading import read_documents
 
-    if not 0 <= number < pair.documents:
-        raise FeedlineError(f"{pair.prefix} has {pair.documents:,} documents, so no {number:,}.")
-    document = next(read_documents(pair, meta, number, number + 1))
+    if not 0 <= number < files.documents:
+        raise FeedlineError(f"{files.prefix} has {files.documents:,} documents, so no {number:,}.")
+    document = next(read_documents(files, meta, number, number + 1))
     file, line = (meta and meta.origin(number)) or (None, None)
     name = name or (meta.tokenizer_path if meta and meta.manifest.tokenizer else None)
     ids = document.tokens.tolist()
@@ -116,8 +121,11 @@ def _document(
 
 
 def _shown(name: str, value: Any) -> str:
+    """A fact as one line of text."""
+    if value is None and name == "text":
+        return "not recorded; to decode the ids, give --tokenizer"
     if value is None:
-        return "not recorded" + ("; to decode the ids, give --tokenizer" if name == "text" else "")
+        return "not recorded"
     if isinstance(value, dict):
         return ", ".join(
             f"{key} {_shown(key, item)}" for key, item in value.items() if item is not None
@@ -125,7 +133,8 @@ def _shown(name: str, value: Any) -> str:
     if isinstance(value, list) and value and isinstance(value[0], dict):
         more = f"; and {len(value) - _SHOWN_ITEMS:,} more" if len(value) > _SHOWN_ITEMS else ""
         return "; ".join(_shown(name, item) for item in value[:_SHOWN_ITEMS]) + more
-    return f"{value:,}" if type(value) is int and name not in ("eod_id", "seed") else str(value)
+    is_amount = type(value) is int and name not in ("eod_id", "seed")
+    return f"{value:,}" if is_amount else str(value)
 
 
 def register(app: typer.Typer) -> None:

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from feedline.errors import FeedlineError, printable
+from feedline.cli.terminal import print_line
+from feedline.errors import FeedlineError
 
 if TYPE_CHECKING:
     from feedline.corpus.inputs import Input
-    from feedline.preparing.team import Team
+    from feedline.jobs.executor import Executor
     from feedline.tokens.meta import Manifest
 
 Workers = Annotated[
@@ -36,65 +37,72 @@ _DROPPED = {"empty": "empty", "bad": "bad", "past_count": "past --count"}
 
 
 @contextlib.contextmanager
-def team_of(
+def executor_of(
     workers: int | None, memory: str = "4G", scratch: str | None = None, overwrite: bool = False
-) -> Iterator["Team"]:
+) -> Iterator["Executor"]:
     # Workers are processes. The libraries' own threads would only compete with them.
     os.environ.update(TOKENIZERS_PARALLELISM="false", OPENBLAS_NUM_THREADS="1")
     from feedline import storage
-    from feedline.cli.progress import Progress
-    from feedline.preparing.team import Resources, join_team
+    from feedline.cli.progress import TerminalReporter
+    from feedline.jobs.executor import Resources, open_executor
     from feedline.storage.sizes import parse_bytes
 
-    folder = scratch and storage.as_path(scratch)
-    resources = Resources(workers, parse_bytes(memory, "--memory"), folder, overwrite)
-    with join_team(resources, Progress()) as team:
-        yield team
+    resources = Resources(
+        workers=workers,
+        memory_bytes=parse_bytes(memory, "--memory"),
+        scratch=storage.as_path(scratch) if scratch else None,
+        overwrite=overwrite,
+    )
+    with open_executor(resources, TerminalReporter()) as executor:
+        yield executor
 
 
-def check_same_inputs(team: "Team", paths: Sequence[str]) -> None:
+def check_same_inputs(executor: "Executor", paths: Sequence[str]) -> None:
     """Rank 0 finds the files for all, so those that only another rank names would be left out."""
-    if len(set(team.group.gather(tuple(paths)))) > 1:
+    if len(set(executor.group.gather(tuple(paths)))) > 1:
         raise FeedlineError(
             "The ranks name different inputs, but the ranks of a launcher do one job together. "
             "To run a separate command in each task, set RANK=0 WORLD_SIZE=1 for it."
         )
 
 
-def inputs_of(team: "Team", paths: Sequence[str], any_lines: bool = False) -> list["Input"]:
-    from feedline.corpus.inputs import find_inputs
+def inputs_of(
+    executor: "Executor", paths: Sequence[str], output: str | None = None, any_lines: bool = False
+) -> list["Input"]:
+    """With `any_lines`, a folder's text files and CSV files count too."""
+    from feedline.corpus.finding import LINE_SUFFIXES, RECORD_SUFFIXES, find_inputs
 
-    check_same_inputs(team, paths)
-    found = team.on_first(lambda: find_inputs(paths, any_lines))
-    if others := found.passed_over:
-        names = ", ".join(others[:3]) + ", ..." * (len(others) > 3)
-        team.report.say(f"Left out, as not named like records ({len(others):,}): {names}")
-    return found.inputs
+    check_same_inputs(executor, paths)
+    suffixes = LINE_SUFFIXES if any_lines else RECORD_SUFFIXES
+    return executor.on_rank_zero(lambda: find_inputs(paths, executor.report, suffixes, output))
 
 
 def record_bytes(text: str) -> int:
+    from feedline.corpus.blocks import HIGHEST_RECORD_LIMIT_BYTES
     from feedline.storage.sizes import parse_bytes
 
-    if (size := parse_bytes(text, "--max-record-size")) > 1 << 30:
+    size = parse_bytes(text, "--max-record-size")
+    if size > HIGHEST_RECORD_LIMIT_BYTES:
         raise FeedlineError("--max-record-size can be 1G at most.")
     return size
 
 
-def show_dataset(team: "Team", prefix: str, manifest: "Manifest") -> None:
-    if not team.leads:
+def show_dataset(executor: "Executor", prefix: str, manifest: "Manifest") -> None:
+    if not executor.is_rank_zero:
         return
     records = manifest.records
     if manifest.command != "merge":
-        reasons = ", ".join(
+        dropped = f"{records['read'] - records['kept']:,}"
+        if reasons := [
             f"{records[key]:,} {name}" for key, name in _DROPPED.items() if records[key]
-        )
-        print(
-            f"Read {records['read']:,} records: kept {records['kept']:,}, dropped "
-            f"{records['read'] - records['kept']:,}{f' ({reasons})' if reasons else ''}."
+        ]:
+            dropped += f" ({', '.join(reasons)})"
+        print_line(
+            f"Read {records['read']:,} records: kept {records['kept']:,}, dropped {dropped}."
         )
         if records["bad"]:
-            print(printable(f"The bad records are listed in {prefix}.meta/skipped.jsonl."))
-    print(
-        f"Wrote {printable(prefix)}: {manifest.documents:,} documents, {manifest.sequences:,} "
+            print_line(f"The bad records are listed in {prefix}.meta/skipped.jsonl.")
+    print_line(
+        f"Wrote {prefix}: {manifest.documents:,} documents, {manifest.sequences:,} "
         f"sequences, {manifest.tokens:,} tokens ({manifest.dtype})."
     )

@@ -6,7 +6,7 @@ from typing import NoReturn
 import typer
 
 from feedline.cli import jobs
-from feedline.errors import FeedlineError, InputError
+from feedline.errors import FeedlineError
 
 _EXAMPLE = """Example:
   feedline megatron-preprocess --input web.jsonl --output-prefix data/web --append-eod \\
@@ -58,33 +58,31 @@ def megatron_preprocess(context: typer.Context) -> None:
     if unknown:
         named = [word.split("=")[0] for word in unknown if word.startswith("-")] or unknown
         raise FeedlineError(f"megatron-preprocess does not support {', '.join(named)}.")
-    with jobs.team_of(given.workers, scratch=given.scratch, overwrite=given.overwrite) as team:
+    with jobs.executor_of(
+        given.workers, scratch=given.scratch, overwrite=given.overwrite
+    ) as executor:
         from feedline.corpus.blocks import open_corpus
+        from feedline.corpus.records import Advice
         from feedline.preparing.megatron import Flags, plan_keys
         from feedline.preparing.prepare import prepare
         from feedline.tokens.writer import output_prefix
 
         flags = Flags(
-            given.tokenizer_type, given.tokenizer_model, given.vocab_file, given.merge_file,
-            given.vocab_size, given.append_eod,
-            1 if given.keep_sequential_samples else given.partitions,
-        )  # fmt: skip
-        inputs = jobs.inputs_of(team, [given.input])
-        for plan in plan_keys(team, flags, given.json_keys):
+            tokenizer_type=given.tokenizer_type,
+            tokenizer_model=given.tokenizer_model,
+            vocab_file=given.vocab_file,
+            merge_file=given.merge_file,
+            vocab_size=given.vocab_size,
+            append_eod=given.append_eod,
+            round_robin=1 if given.keep_sequential_samples else given.partitions,
+        )
+        advice = Advice(key_flag="--json-keys", skip_flag="`feedline prepare --on-error skip`")
+        inputs = jobs.inputs_of(executor, [given.input])
+        for plan in plan_keys(executor, flags, given.json_keys):
             key = plan.tokenizing.key
             prefix = output_prefix(f"{given.output_prefix}_{key}_document")
-            try:
-                manifest = prepare(team, open_corpus(inputs, key=key), prefix, plan)
-            except InputError as error:
-                error.args = (_with_own_flags(str(error)),)
-                raise
-            jobs.show_dataset(team, prefix, manifest)
-
-
-def _with_own_flags(message: str) -> str:
-    """The advice on a bad record names flags of `prepare`, which this command would refuse."""
-    message = message.replace("Use --key ", "Use --json-keys ")
-    return message.replace("use --on-error skip", "use `feedline prepare --on-error skip`")
+            manifest = prepare(executor, open_corpus(inputs, key=key, advice=advice), prefix, plan)
+            jobs.show_dataset(executor, prefix, manifest)
 
 
 def register(app: typer.Typer) -> None:

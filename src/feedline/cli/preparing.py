@@ -5,14 +5,15 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable
 from enum import StrEnum
 from typing import Annotated
 
 import typer
 
 from feedline.cli import jobs
-from feedline.errors import FeedlineError, printable
+from feedline.cli.terminal import print_line
+from feedline.errors import FeedlineError
+from feedline.reporting import Reporter
 
 
 class OnError(StrEnum):
@@ -70,20 +71,32 @@ def prepare(
     Example:
       feedline prepare 'web/*.jsonl.zst' -o data/web --tokenizer openai-community/gpt2 --shuffle
     """
-    with jobs.team_of(workers, memory, scratch, overwrite) as team:
+    with jobs.executor_of(workers, memory, scratch, overwrite) as executor:
         from feedline.corpus.blocks import open_corpus
-        from feedline.preparing.plans import Options, plan_preparation
         from feedline.preparing.prepare import prepare as run
+        from feedline.preparing.prepare_options import PrepareOptions, plan_preparation
         from feedline.tokens.writer import output_prefix
 
-        prefix, limit = output_prefix(output), jobs.record_bytes(max_record_size)
-        corpus = open_corpus(jobs.inputs_of(team, inputs), limit, key)
-        options = Options(key, shuffle, seed, count, no_eod, eod_token, on_error.value, limit)
-        _note_idle_seed(team.report.say, seed, shuffle)
-        manifest = run(team, corpus, prefix, plan_preparation(team, tokenizer, engine, options))
+        prefix = output_prefix(output)
+        options = PrepareOptions(
+            key=key,
+            shuffle=shuffle,
+            seed=seed,
+            count=count,
+            no_eod=no_eod,
+            eod_token=eod_token,
+            on_error=on_error.value,
+            max_record_bytes=jobs.record_bytes(max_record_size),
+        )
+        corpus = open_corpus(
+            jobs.inputs_of(executor, inputs, prefix), options.max_record_bytes, key
+        )
+        _note_idle_seed(executor.report, seed, shuffle)
+        plan = plan_preparation(executor, tokenizer, engine, options)
+        manifest = run(executor, corpus, prefix, plan)
         if count and manifest.documents < count:
-            team.report.say(f"The input has fewer documents than --count {count}.")
-        jobs.show_dataset(team, prefix, manifest)
+            executor.report.say(f"The input has fewer documents than --count {count}.")
+        jobs.show_dataset(executor, prefix, manifest)
 
 
 def shuffle(
@@ -101,6 +114,9 @@ def shuffle(
         int | None,
         typer.Option(min=1, max=99_999, metavar="N", help="Cut the output into N equal files."),
     ] = None,
+    header: Annotated[
+        bool, typer.Option("--header", help="Keep the files' first line on top of each output.")
+    ] = False,
     max_record_size: jobs.RecordSize = "256M",
     workers: jobs.Workers = None,
     memory: jobs.Memory = "4G",
@@ -113,31 +129,42 @@ def shuffle(
     Example:
       feedline shuffle 'web/*.jsonl.gz' -o web.jsonl --seed 1 --shards 16
     """
-    with jobs.team_of(workers, memory, scratch, overwrite) as team, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        executor = stack.enter_context(jobs.executor_of(workers, memory, scratch, overwrite))
         from feedline import storage
+        from feedline.preparing.shuffle import ShuffleOptions
         from feedline.preparing.shuffle import shuffle as run
 
-        paths, stream = list(inputs or ["-"]), None
+        paths = list(inputs or ["-"])
         target = storage.as_path(output or "-")
-        piped = [path for path in (*paths, target) if _is_pipe(path)]
-        if piped and team.group.size > 1:
+        pipes = [path for path in (*paths, target) if _is_pipe(path)]
+        if pipes and executor.group.size > 1:
             raise FeedlineError("Several ranks cannot share a pipe. Name the input and -o FILE.")
-        if shards and target in piped:
+        if shards and target in pipes:
             raise FeedlineError("--shards needs -o FILE, after which the shards are named.")
-        folder = stack.enter_context(_temporary_folder(team.resources.scratch)) if piped else ""
-        paths = [_saved(p, folder, n) if p in piped else p for n, p in enumerate(paths)]
-        if target in piped:
+        folder = stack.enter_context(_temporary_folder(executor.resources.scratch)) if pipes else ""
+        paths = [_saved(path, folder, n) if path in pipes else path for n, path in enumerate(paths)]
+        stream = None
+        if target in pipes:
             stream = sys.stdout.buffer if target == "-" else stack.enter_context(open(target, "wb"))
             target = os.path.join(folder, "output")
-        elif not storage.is_remote(target) and not target.endswith("/"):
-            target = os.path.realpath(target)
-        limit = jobs.record_bytes(max_record_size)
-        done = run(team, jobs.inputs_of(team, paths, True), target, seed, shards, limit, stream)
-        where = f"{shards} shards, from {done.outputs[0]} on" if shards else target
-        summary = f"Shuffled {done.lines:,} lines{'' if stream else f' into {where}'}"
-        summary += f"; dropped {done.blank_lines:,} blank lines."
-        if team.leads:
-            print(printable(summary), file=sys.stderr if stream else sys.stdout)
+        elif not target.endswith("/"):
+            target = storage.real_path(target)
+
+        options = ShuffleOptions(seed, shards, header, jobs.record_bytes(max_record_size))
+        entries = jobs.inputs_of(executor, paths, target, any_lines=True)
+        done = run(executor, entries, target, options, stream)
+        if stream:
+            where = ""
+        elif shards:
+            where = f" into {shards} shards, from {done.outputs[0]} on"
+        else:
+            where = f" into {target}"
+        if executor.is_rank_zero:
+            print_line(
+                f"Shuffled {done.lines:,} lines{where}; dropped {done.blank_lines:,} blank lines.",
+                file=sys.stderr if stream else sys.stdout,
+            )
 
 
 def merge(
@@ -159,14 +186,15 @@ def merge(
     Example:
       feedline merge data/web data/code -o data/all --shuffle
     """
-    with jobs.team_of(workers, memory, scratch, overwrite) as team:
+    with jobs.executor_of(workers, memory, scratch, overwrite) as executor:
         from feedline.preparing.merge import merge as run
         from feedline.tokens.writer import output_prefix
 
         prefix = output_prefix(output)
-        jobs.check_same_inputs(team, inputs)
-        _note_idle_seed(team.report.say, seed, shuffle)
-        jobs.show_dataset(team, prefix, run(team, inputs, prefix, seed if shuffle else None))
+        jobs.check_same_inputs(executor, inputs)
+        _note_idle_seed(executor.report, seed, shuffle)
+        manifest = run(executor, inputs, prefix, seed if shuffle else None)
+        jobs.show_dataset(executor, prefix, manifest)
 
 
 def index(inputs: Inputs, workers: jobs.Workers = None, scratch: jobs.Scratch = None) -> None:
@@ -176,22 +204,20 @@ def index(inputs: Inputs, workers: jobs.Workers = None, scratch: jobs.Scratch = 
     Example:
       feedline index 'math/*.jsonl'
     """
-    with jobs.team_of(workers, scratch=scratch) as team:
+    with jobs.executor_of(workers, scratch=scratch) as executor:
         from feedline.preparing.index import index as run
 
-        entries = jobs.inputs_of(team, inputs)
-        for result in run(team, entries):
+        entries = jobs.inputs_of(executor, inputs)
+        for result in run(executor, entries):
             state = "written to" if result.built else "is up to date in"
-            path = entries[result.number].path
-            if team.leads:
-                print(
-                    printable(f"{path}: {result.records:,} records; index {state} {result.place}")
-                )
+            path = entries[result.file].path
+            if executor.is_rank_zero:
+                print_line(f"{path}: {result.records:,} records; index {state} {result.location}")
 
 
-def _note_idle_seed(say: Callable[[str], None], seed: int, shuffle: bool) -> None:
+def _note_idle_seed(report: Reporter, seed: int, shuffle: bool) -> None:
     if seed and not shuffle:
-        say("--seed has no effect without --shuffle: the documents keep their order.")
+        report.say("--seed has no effect without --shuffle: the documents keep their order.")
 
 
 def _is_pipe(path: str) -> bool:

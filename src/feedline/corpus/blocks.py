@@ -1,229 +1,183 @@
-"""Cutting inputs into pieces, which ranks share out, and pieces into blocks, which fit in memory.
+"""Cutting inputs into file ranges, which ranks share, and those into blocks, which fit in memory.
 
-The cuts depend on the input alone. A line belongs to the piece in which it starts.
+The cuts depend on the input alone. A line belongs to the range in which it starts.
 """
 
-import codecs
-import os
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from feedline.corpus.inputs import TABLE_KINDS, Input
-from feedline.corpus.streams import DamagedStream, text_chunks
-from feedline.storage.blobs import Blob
+from feedline.corpus.inputs import Input
+from feedline.corpus.lines import Lines, split_lines
+from feedline.corpus.records import Advice
+from feedline.corpus.streams import text_chunks
+from feedline.corpus.text_blocks import TextBlock, cut_stream, find_line_end, read_plain_block
+from feedline.errors import InputError
+from feedline.threads import map_all
 
-MAX_RECORD_BYTES = 256 << 20
+BLOCK_BYTES = 4 << 20
+MAX_RECORD_BYTES = 256 << 20  # unless --max-record-size says otherwise
+HIGHEST_RECORD_LIMIT_BYTES = 1 << 30  # that --max-record-size can set
 
-_STUMP_BYTES = 256
-_CACHED_BYTES = 1 << 18
+_MAX_BLOCK_BYTES = 32 << 20
+_MAX_BLOCKS = 1 << 18  # past this many, blocks grow
 
 
-class Piece(NamedTuple):
+class FileRange(NamedTuple):
     """Bytes of a plain file, row groups of a Parquet file, or the whole of any other."""
 
-    file: int
+    file: int  # its number among the inputs
     start: int
     stop: int
-    weight: int  # its share of the file's bytes
+    input_bytes: int  # its share of the file's bytes
 
 
 @dataclass(frozen=True)
 class Block:
     """Whole lines, each with its line feed, or a table's rows."""
 
-    piece: Piece
-    part: int
-    last: bool  # of its piece
-    weight: int
+    file_range: FileRange
+    number: int  # among the blocks of that range
+    is_last: bool  # of them
+    input_bytes: int  # its share of the file's bytes
     text: bytes | memoryview = b""
     rows: list[Any] | None = None
     offset: int = 0  # of the text in a plain file
-    stump: bool = False  # the last line passed the limit, and only its start is here
+    last_line_cut: bool = False  # that line is past the limit, and only its start is here
 
-
-class Lines(NamedTuple):
-    """The lines of a block that are not blank."""
-
-    starts: NDArray[np.int64]
-    ends: NDArray[np.int64]  # past the line feed
-    numbers: NDArray[np.int64]  # from 1, in the block
-    total: int  # with the blank ones
+    def too_long(self, lines: Lines, limit_bytes: int) -> list[int]:
+        """Which of the block's `lines` are past the limit, in order."""
+        found = set(np.flatnonzero(lines.ends - lines.starts > limit_bytes + 1).tolist())
+        if self.last_line_cut:
+            found.add(len(lines.ends) - 1)
+        return sorted(found)
 
 
 @dataclass(frozen=True)
 class Corpus:
+    """The input files of a job, and how they are read."""
+
     inputs: Sequence[Input]
     block_bytes: int
-    max_record_bytes: int = MAX_RECORD_BYTES
-    key: str | None = None  # the only field that is read of a table
+    max_record_bytes: int
+    key: str | None  # the only field that is read of a table
+    advice: Advice
 
     @property
     def size(self) -> int:
         return sum(entry.blob.size for entry in self.inputs)
 
-    def pieces(self) -> list[Piece]:
-        with ThreadPoolExecutor(16) as threads:
-            cuts = threads.map(self._cut, range(len(self.inputs)))
-            return [piece for pieces in cuts for piece in pieces]
+    def file_ranges(self) -> list[FileRange]:
+        by_file = map_all(self._ranges_of, range(len(self.inputs)), threads=16)
+        return [file_range for file_ranges in by_file for file_range in file_ranges]
 
-    def blocks(self, piece: Piece) -> Iterator[Block]:
-        entry = self.inputs[piece.file]
+    def all_blocks(self) -> Iterator[Block]:
+        for file_range in self.file_ranges():
+            yield from self.blocks(file_range)
+
+    def blocks(self, file_range: FileRange) -> Iterator[Block]:
+        """A range of a plain file is one block. Any other ends with an empty one."""
+        entry = self.inputs[file_range.file]
         if entry.kind == "plain":
-            yield _plain_block(entry.blob, piece, self.max_record_bytes)
+            yield self.plain_block(file_range)
             return
-        reached, part = 0, -1
-        for part, (content, share) in enumerate(self._contents(entry, piece)):
-            weight = max(int(share * piece.weight) - reached, 0)
-            reached += weight
-            yield Block(piece, part, False, weight, **content)
-        yield Block(piece, part + 1, True, piece.weight - reached)
+        contents = self._table_blocks(file_range) if entry.is_table else self._text_blocks(entry)
+        number = 0
+        reached_bytes = 0
+        for content, share in contents:
+            input_bytes = max(int(share * file_range.input_bytes) - reached_bytes, 0)
+            yield _block(file_range, number, False, input_bytes, content)
+            number += 1
+            reached_bytes += input_bytes
+        yield Block(file_range, number, True, file_range.input_bytes - reached_bytes)
 
-    def _cut(self, file: int) -> list[Piece]:
-        entry, size = self.inputs[file], self.inputs[file].blob.size
+    def plain_block(self, file_range: FileRange) -> Block:
+        blob = self.inputs[file_range.file].blob
+        content = read_plain_block(blob, file_range.start, file_range.stop, self.max_record_bytes)
+        return _block(file_range, 0, True, file_range.input_bytes, content)
+
+    def lines_of(self, block: Block) -> Lines:
+        """For those who only count the lines of a plain file, and so take one that is too long.
+
+        One that is past even the highest limit is refused, not read for any number of gigabytes.
+        """
+        lines = split_lines(block.text)
+        if not block.last_line_cut:
+            return lines
+        blob = self.inputs[block.file_range.file].blob
+        start = block.offset + int(lines.starts[-1])
+        give_up = start + HIGHEST_RECORD_LIMIT_BYTES + 1
+        if find_line_end(blob, start + self.max_record_bytes, give_up) < give_up:
+            return lines
+        place = f"at byte {start:,}" if block.file_range.start else f"line {lines.numbers[-1]:,}"
+        raise InputError(
+            f"{blob.path}, {place}: the record is longer than {HIGHEST_RECORD_LIMIT_BYTES:,} "
+            "bytes, which is the most that feedline reads. Put each record on a line of its own."
+        )
+
+    def _ranges_of(self, file: int) -> list[FileRange]:
+        entry = self.inputs[file]
+        size = entry.blob.size
         if entry.kind == "parquet":
-            from feedline.corpus import tables
+            from feedline.corpus import parquet  # imports pyarrow
 
-            return [Piece(file, *cut) for cut in tables.cut(entry.blob, self.block_bytes)]
-        step = self.block_bytes if entry.kind == "plain" else size
-        bounds = [(start, min(start + step, size)) for start in range(0, size, step)]
-        return [Piece(file, start, stop, stop - start) for start, stop in bounds]
+            return [FileRange(file, *cut) for cut in parquet.cut(entry.blob, self.block_bytes)]
+        if entry.kind != "plain":
+            return [FileRange(file, 0, size, size)]
+        file_ranges = []
+        for start in range(0, size, self.block_bytes):
+            stop = min(start + self.block_bytes, size)
+            file_ranges.append(FileRange(file, start, stop, stop - start))
+        return file_ranges
 
-    def _contents(self, entry: Input, piece: Piece) -> Iterator[tuple[dict[str, Any], float]]:
-        """Each block's fields, and how far through the piece it reaches."""
-        if entry.kind in TABLE_KINDS:
-            from feedline.corpus import tables
+    def _table_blocks(self, file_range: FileRange) -> Iterator[tuple[list[Any], float]]:
+        """Each block's rows, and the share of the range that has been read with it."""
+        from feedline.corpus import tables  # imports pyarrow
 
-            groups = range(piece.start, piece.stop)
-            for rows, share in tables.read(entry, groups, self.key, self.block_bytes):
-                yield {"rows": rows}, share
-        else:
-            file = entry.blob.stream(4 << 20)
-            chunks = text_chunks(file, entry.path)
-            for text, stump in _cut_stream(chunks, self.block_bytes, self.max_record_bytes):
-                yield {"text": text, "stump": stump}, file.tell() / entry.blob.size
+        entry = self.inputs[file_range.file]
+        groups = range(file_range.start, file_range.stop)
+        batches = tables.read_batches(entry, groups, self.key, self.advice)
+        return tables.row_blocks(batches, self.block_bytes)
+
+    def _text_blocks(self, entry: Input) -> Iterator[tuple[TextBlock, float]]:
+        """Each block's text, and the share of the file that has been read with it."""
+        file = entry.blob.stream(4 << 20)
+        chunks = text_chunks(file, entry.path)
+        for content in cut_stream(chunks, self.block_bytes, self.max_record_bytes):
+            yield content, file.tell() / entry.blob.size
+
+
+def open_corpus(
+    inputs: Sequence[Input],
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    key: str | None = None,
+    advice: Advice | None = None,
+) -> Corpus:
+    block_bytes = block_bytes_for(sum(entry.blob.size for entry in inputs))
+    return Corpus(inputs, block_bytes, max_record_bytes, key, advice or Advice())
 
 
 def block_bytes_for(total_bytes: int) -> int:
-    """4 MiB, and more past a terabyte, which keeps a job's list of blocks short."""
-    size = int(os.environ.get("FEEDLINE_BLOCK_BYTES") or 4 << 20)  # tests make blocks tiny
-    while total_bytes > size << 18 and size < 32 << 20:
+    """`BLOCK_BYTES`, and more past a terabyte, which keeps a job's list of blocks short."""
+    size = BLOCK_BYTES
+    while total_bytes > size * _MAX_BLOCKS and size < _MAX_BLOCK_BYTES:
         size *= 2
     return size
 
 
-def open_corpus(
-    inputs: Sequence[Input], max_record_bytes: int = MAX_RECORD_BYTES, key: str | None = None
-) -> Corpus:
-    total = sum(entry.blob.size for entry in inputs)
-    return Corpus(inputs, block_bytes_for(total), max_record_bytes, key)
+def too_long_cause(limit_bytes: int) -> str:
+    return f"the record is longer than the limit of {limit_bytes:,} bytes (--max-record-size)."
 
 
-def split_lines(text: bytes | memoryview) -> Lines:
-    codes = np.frombuffer(text, np.uint8)
-    ends = line_ends(codes)
-    lines = np.append(0, ends)[:-1], ends, np.arange(1, len(ends) + 1)
-    if (blank := blank_lines(codes, ends)).any():
-        lines = lines[0][~blank], ends[~blank], lines[2][~blank]
-    return Lines(*lines, len(ends))
-
-
-def line_ends(codes: NDArray[np.uint8]) -> NDArray[np.int64]:
-    return places_of(codes, lambda part: part == 10) + 1
-
-
-def blank_lines(codes: NDArray[np.uint8], ends: NDArray[np.int64]) -> NDArray[np.bool_]:
-    starts = np.append(0, ends)[:-1]
-    blank: NDArray[np.bool_] = codes[starts] <= 32
-    if blank.any():
-        blank = ~np.logical_or.reduceat((codes != 32) & (codes - np.uint8(9) > 4), starts)
-    return blank
-
-
-def places_of(
-    codes: NDArray[np.uint8], test: Callable[[NDArray[np.uint8]], NDArray[np.bool_]]
-) -> NDArray[np.int64]:
-    """Where the test holds. It runs on parts, so that its arrays stay in the processor's cache."""
-    starts = range(0, len(codes) + 1, _CACHED_BYTES)
-    return np.concatenate([test(codes[at : at + _CACHED_BYTES]).nonzero()[0] + at for at in starts])
-
-
-def oversized(block: Block, lines: Lines, limit_bytes: int) -> list[int]:
-    """Which of `lines` pass the limit."""
-    long = set(np.flatnonzero(lines.ends - lines.starts > limit_bytes + 1).tolist())
-    return sorted(long | {len(lines.ends) - 1} if block.stump else long)
-
-
-def oversized_cause(limit_bytes: int) -> str:
-    return f"the record is longer than the limit of {limit_bytes:,} bytes (--max-record-size)"
-
-
-def _plain_block(blob: Blob, piece: Piece, limit_bytes: int) -> Block:
-    base = max(piece.start - 1, 0)
-    content = blob.read(
-        base, min(max(piece.stop + min(piece.weight // 64, 1 << 16), 3), blob.size) - base
-    )
-    stop = piece.stop - base
-    if piece.start:
-        first = content.find(b"\n", 0, stop - 1) + 1
-        if not first:
-            return Block(piece, 0, True, piece.weight)
-    else:
-        first = len(codecs.BOM_UTF8) if content.startswith(codecs.BOM_UTF8) else 0
-    text: bytes | memoryview
-    stump = False
-    if end := content.find(b"\n", stop - 1) + 1:
-        text = memoryview(content)[first:end]
-    else:
-        last = max(content.rfind(b"\n") + 1, first)
-        end = _line_end(blob, base + len(content), base + last + limit_bytes + 1)
-        if stump := end - (base + last) > limit_bytes:
-            text = content[first : last + _STUMP_BYTES] + b"...\n"
-        else:
-            rest = blob.read(base + len(content), end - base - len(content))
-            text = b"".join([memoryview(content)[first:], rest, b"\n"])
-    return Block(piece, 0, True, piece.weight, text, offset=base + first, stump=stump)
-
-
-def _line_end(blob: Blob, offset: int, give_up: int) -> int:
-    """Where the next line feed or the file's end is, or some place past `give_up`."""
-    step = 1 << 16
-    while offset < min(blob.size, give_up):
-        chunk = blob.read(offset, min(step, blob.size - offset))
-        if (found := chunk.find(b"\n")) >= 0:
-            return offset + found
-        offset, step = offset + len(chunk), min(2 * step, 8 << 20)
-    return offset
-
-
-def _cut_stream(
-    chunks: Iterator[bytes], block_bytes: int, limit_bytes: int
-) -> Iterator[tuple[bytes, bool]]:
-    held, searched, lines, dropping = bytearray(), 0, 0, False
-    try:
-        for chunk in chunks:
-            if dropping:
-                _, found, chunk = chunk.partition(b"\n")
-                dropping = not found
-            held += chunk
-            while end := held.find(b"\n", max(searched, block_bytes - 1)) + 1:
-                text, searched = bytes(memoryview(held)[:end]), 0
-                del held[:end]
-                lines += int(np.count_nonzero(np.frombuffer(text, np.uint8) == 10))
-                yield text, False
-            searched = len(held)
-            if len(held) > block_bytes + limit_bytes:
-                text = bytes(held[: held.rfind(b"\n", 0, block_bytes) + 1 + _STUMP_BYTES])
-                held, searched, dropping = bytearray(), 0, True
-                lines += text.count(b"\n") + 1
-                yield text + b"...\n", True
-    except DamagedStream as error:
-        raise DamagedStream(
-            error.path, error.cause, lines + held.count(b"\n") + error.line
-        ) from None
-    if held:
-        yield bytes(held) if held.endswith(b"\n") else bytes(held) + b"\n", False
+def _block(
+    file_range: FileRange,
+    number: int,
+    is_last: bool,
+    input_bytes: int,
+    content: TextBlock | list[Any],
+) -> Block:
+    if isinstance(content, TextBlock):
+        return Block(file_range, number, is_last, input_bytes, **content._asdict())
+    return Block(file_range, number, is_last, input_bytes, rows=content)

@@ -2,15 +2,17 @@
 
 import codecs
 import operator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from typing import Any, SupportsIndex
 
 from feedline import storage
-from feedline.corpus.blocks import MAX_RECORD_BYTES
-from feedline.corpus.inputs import TABLE_KINDS, Input, open_input
-from feedline.corpus.line_index import LineIndex, scan
+from feedline.corpus.blocks import BLOCK_BYTES, MAX_RECORD_BYTES
+from feedline.corpus.inputs import Input, open_input
+from feedline.corpus.line_index import Entries, LineIndex, join_entries
+from feedline.corpus.lines import split_lines
 from feedline.corpus.records import BadRecord, check_not_array, parse_whole
-from feedline.corpus.streams import text_chunks
+from feedline.corpus.streams import HEAD_BYTES, text_chunks
+from feedline.corpus.text_blocks import TextBlock, cut_stream
 from feedline.errors import FeedlineError, InputError, OutOfRangeError
 from feedline.storage.blobs import Blob, changed_error
 from feedline.storage.cache import Cache
@@ -28,24 +30,28 @@ class JsonlDataset:
     def __init__(self, path: storage.PathLike, *, cache_dir: storage.PathLike | None = None):
         self._cache_dir = storage.absolute(storage.as_path(cache_dir)) if cache_dir else None
         entry = open_input(storage.open_blob(storage.as_path(path)))
-        self.path, self._version = entry.path, entry.blob.version
-        if entry.kind in TABLE_KINDS:
+        self.path = entry.path
+        self.blob = entry.blob
+        if entry.is_table:
             raise FeedlineError(f"{self.path} is a table ({entry.kind}), not JSONL.")
-        self._text = entry.blob if entry.kind == "plain" else _decoded(entry.blob)
-        head = self._text.read(0, min(self._text.size, 1 << 16))
-        check_not_array(self.path, head.removeprefix(codecs.BOM_UTF8))
+        self._text: Blob | _HeldText
         if entry.kind == "plain":
+            self._text = entry.blob.tolerating_touch()
+            self._check_start()
             index = LineIndex.of(entry, Cache(self._cache_dir))
-            entries, _ = index.find() or index.build(beside=not storage.is_remote(self.path))
+            self._entries = index.find() or index.build(storage.allows_side_files(self.path))
         else:
-            entries = scan(Input(self._text, "plain"))
-        self._offsets, self._lines = entries["offset"], entries["line"]
+            self._text, self._entries = _decode(entry)
+            self._check_start()
+        self._offsets = self._entries.array["offset"]
+        self._lines = self._entries.array["line"]
 
     def __len__(self) -> int:
         return len(self._offsets)
 
     def __getitem__(self, index: SupportsIndex) -> Any:
         number = self._number(index)
+        self._entries.check()
         start = int(self._offsets[number])
         stop = int(self._offsets[number + 1]) if number + 1 < len(self) else self._text.size
         try:
@@ -57,19 +63,24 @@ class JsonlDataset:
 
     def line(self, index: SupportsIndex) -> int:
         """The line of a record, counted from 1."""
+        self._entries.check()
         return int(self._lines[self._number(index)])
 
     def __repr__(self) -> str:
         return f"JsonlDataset({self.path!r})"
 
     def __getstate__(self) -> tuple[str, str | None, str]:
-        return self.path, self._cache_dir, self._version
+        return self.path, self._cache_dir, self.blob.version
 
     def __setstate__(self, state: tuple[str, str | None, str]) -> None:
         path, cache_dir, version = state
         JsonlDataset.__init__(self, path, cache_dir=cache_dir)
-        if self._version != version:
+        if self.blob.version != version:
             raise changed_error(path)
+
+    def _check_start(self) -> None:
+        head = self._text.read(0, min(self._text.size, HEAD_BYTES))
+        check_not_array(self.path, head.removeprefix(codecs.BOM_UTF8))
 
     def _number(self, index: SupportsIndex) -> int:
         number = operator.index(index)
@@ -78,21 +89,31 @@ class JsonlDataset:
         return number % len(self)
 
 
-@dataclass(frozen=True)
-class _HeldText(Blob):
-    content: bytearray = field(repr=False)
+class _HeldText:
+    """Text in memory, which is read like a blob."""
 
-    def _read(self, offset: int, length: int) -> bytes:
-        return bytes(memoryview(self.content)[offset : offset + length])
+    def __init__(self, content: bytearray) -> None:
+        self._content = memoryview(content)
+        self.size = len(content)
+
+    def read(self, offset: int, length: int) -> bytes:
+        return bytes(self._content[offset : offset + length])
 
 
-def _decoded(blob: Blob) -> Blob:
+def _decode(entry: Input) -> tuple[_HeldText, Entries]:
+    """The text of a file that is compressed or not UTF-8, and the index of that text."""
     content = bytearray()
-    for chunk in text_chunks(blob.stream(), blob.path):
-        content += chunk
-        if len(content) > MAX_DECODED_BYTES:
-            raise FeedlineError(
-                f"{blob.path} holds more than {MAX_DECODED_BYTES:,} bytes of text. At that size, "
-                "random access needs the file as uncompressed UTF-8."
-            )
-    return _HeldText(blob.path, len(content), blob.version, content)
+
+    def blocks() -> Iterator[TextBlock]:
+        chunks = text_chunks(entry.blob.stream(), entry.path)
+        for block in cut_stream(chunks, BLOCK_BYTES, limit_bytes=MAX_DECODED_BYTES):
+            if block.last_line_cut or len(content) + len(block.text) > MAX_DECODED_BYTES:
+                raise FeedlineError(
+                    f"{entry.path} holds more than {MAX_DECODED_BYTES:,} bytes of text. At that "
+                    "size, random access needs the file as uncompressed UTF-8."
+                )
+            yield block._replace(offset=len(content))
+            content.extend(block.text)
+
+    entries = join_entries((block.offset, split_lines(block.text)) for block in blocks())
+    return _HeldText(content), Entries(entries)

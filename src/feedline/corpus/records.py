@@ -1,13 +1,17 @@
-"""One record: parsing its line, and finding its text. Here is the last word on what is bad."""
+"""One record: parsing its line, and finding its text.
+
+Faster readers hand any line that they doubt to this module, so it alone decides what is bad.
+"""
 
 import codecs
 import json
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline.corpus.fields import ABSENT, get_field, names_near, no_such_field, type_name
 from feedline.errors import InputError, printable
@@ -23,8 +27,26 @@ class BadRecord(Exception):
     """Its message is the cause, without the place."""
 
 
+class Advice(NamedTuple):
+    """The flags that errors name as the way out. A command with other flags passes its own."""
+
+    key_flag: str = "--key"
+    skip_flag: str = "--on-error skip"
+
+    def on_missing_field(self, key: str, names: Iterable[str]) -> str:
+        usual = (key.lower(), "content", "text", "body")
+        likely = [printable(name) for name in names if name.lower() in usual]
+        return f"Use {self.key_flag} {likely[0] if likely else 'to name another'}."
+
+    def on_bad_record(self) -> str:
+        return f"Mend it, or use {self.skip_flag} to drop such records."
+
+
 def parse_line(line: bytes) -> Any:
-    """Any JSON value. NaN passes, as does a mark left by joining files; bad text is marked."""
+    """Any JSON value. NaN passes, and so does a byte-order mark left by joining files.
+
+    Bytes that are not UTF-8 become surrogates, which `check_text` finds in the fields that matter.
+    """
     check_nesting(line)
     try:
         return _decode(line)
@@ -33,7 +55,7 @@ def parse_line(line: bytes) -> Any:
     try:
         return json.loads(line.removeprefix(codecs.BOM_UTF8).decode("utf-8", "surrogateescape"))
     except json.JSONDecodeError as error:
-        raise BadRecord(_broken(line, error)) from None
+        raise BadRecord(_syntax_cause(line, error)) from None
     except ValueError:
         raise BadRecord("a number has too many digits.") from None
 
@@ -54,30 +76,39 @@ def check_nesting(line: bytes) -> None:
         codes = np.frombuffer(_STRING.sub(b"", line), np.uint8)
         depth = 0
         for start in range(0, len(codes), 1 << 20):
-            folded = codes[start : start + (1 << 20)] | 32  # "[" becomes "{", and "]" becomes "}"
-            depths = depth + np.cumsum((folded == 123).astype(np.int8) - (folded == 125))
+            folded = as_braces(codes[start : start + (1 << 20)])
+            steps = (folded == ord("{")).astype(np.int8) - (folded == ord("}"))
+            depths = depth + np.cumsum(steps)
             if depths.max() > MAX_NESTING:
                 raise BadRecord(f"its values are nested more than {MAX_NESTING} deep.")
             depth = depths[-1]
 
 
+def as_braces(codes: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Square brackets become braces, from which they differ in one bit. No other byte does."""
+    return codes | np.uint8(0x20)
+
+
 def check_not_array(path: str, text: bytes | memoryview) -> None:
     """`text` is a file's start. Skipping bad lines would make nonsense of a whole-file array."""
     first, _, rest = bytes(text[: 1 << 16]).lstrip().partition(b"\n")
-    if re.match(rb'\[\s*(\{|"|$)', first) and not (first.rstrip().endswith(b"]") and rest.strip()):
+    opens_array = re.match(rb'\[\s*(\{|"|$)', first)
+    is_one_record_of_many = first.rstrip().endswith(b"]") and rest.strip()
+    if opens_array and not is_one_record_of_many:
         raise InputError(
             f"{path}, line 1: the file is one JSON array, and JSONL has one object on each line. "
             "Convert it with: jq -c '.[]'"
         )
 
 
-def texts_of(record: Any, key: str, line: bytes = b"") -> list[str]:
+def texts_of(record: Any, key: str, advice: Advice, line: bytes = b"") -> list[str]:
+    """The text or texts in a field. The record's `line` helps to explain text that is unsound."""
     if not isinstance(record, dict):
         raise BadRecord(f"the line holds {type_name(record)}, not a JSON object.")
     value = get_field(record, key, ABSENT, path_first=True)
     if value is ABSENT:
-        advice = key_advice(key, names_near(record, key))
-        raise BadRecord(f"{no_such_field(record, key)}. {advice}")
+        way_out = advice.on_missing_field(key, names_near(record, key))
+        raise BadRecord(f"{no_such_field(record, key)}. {way_out}")
     values = value if isinstance(value, list) else [value]
     try:
         texts = [text.decode() if isinstance(text, bytes) else text for text in values]
@@ -106,13 +137,7 @@ def check_text(text: str, line: bytes) -> None:
     )
 
 
-def key_advice(key: str, names: Iterable[str]) -> str:
-    """The way out when `--key` names no field: one of `names` that is likely to be the text."""
-    likely = [name for name in names if name.lower() in (key.lower(), "content", "text", "body")]
-    return f"Use --key {printable(likely[0]) if likely else 'to name another'}."
-
-
-def _broken(line: bytes, error: json.JSONDecodeError) -> str:
+def _syntax_cause(line: bytes, error: json.JSONDecodeError) -> str:
     if line.strip() == b"{":
         return "a record spans several lines. JSONL has one on each; convert it with: jq -c ."
     if error.msg == "Extra data":

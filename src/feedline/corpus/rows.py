@@ -7,17 +7,20 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Protocol, SupportsIndex
 
 from feedline import storage
-from feedline.corpus.blocks import MAX_RECORD_BYTES, Block, open_corpus, oversized, split_lines
-from feedline.corpus.inputs import TABLE_KINDS, open_input
+from feedline.corpus.blocks import MAX_RECORD_BYTES, Block, open_corpus
+from feedline.corpus.inputs import open_input
 from feedline.corpus.jsonl_dataset import JsonlDataset
+from feedline.corpus.lines import split_lines
 from feedline.corpus.records import BadRecord, check_not_array, parse_whole
 from feedline.errors import InputError
+from feedline.storage.blobs import Blob
 
 
 class Rows(Protocol):
     """The records of one file, by number. Pickles as its path."""
 
     path: str
+    blob: Blob  # the file as it is stored
 
     def __len__(self) -> int: ...
 
@@ -32,7 +35,7 @@ def open_rows(
 ) -> Rows:
     """`keys` names the fields that will be used, so that a table's others need not be held."""
     entry = open_input(storage.open_blob(path))
-    if entry.kind in TABLE_KINDS:
+    if entry.is_table:
         from feedline.corpus.table_rows import TableRows  # imports pyarrow
 
         return TableRows(entry, keys)
@@ -42,27 +45,28 @@ def open_rows(
 def read_rows(path: str) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each record with its line or, in a table, its row. Both count from 1."""
     corpus = open_corpus([open_input(storage.open_blob(path))])
-    before = 0
-    for block in (block for piece in corpus.pieces() for block in corpus.blocks(piece)):
-        if not before:
+    lines_before = 0
+    for block in corpus.all_blocks():
+        if not lines_before:
             check_not_array(path, block.text)
         entries, total = _entries(block)
         for line, entry in entries:
             try:
-                yield before + line, _row(entry)
+                yield lines_before + line, _row(entry)
             except BadRecord as error:
-                raise InputError(f"{path}, line {before + line:,}: {error}") from None
-        before += total
+                raise InputError(f"{path}, line {lines_before + line:,}: {error}") from None
+        lines_before += total
 
 
 def _entries(block: Block) -> tuple[list[tuple[int, Any]], int]:
+    """Each record, not yet parsed, with its line in the block; and the block's number of lines."""
     if block.rows is not None:
         return list(enumerate(block.rows, 1)), len(block.rows)
     lines = split_lines(block.text)
     entries: list[Any] = [
         bytes(block.text[start:end]) for start, end in zip(lines.starts, lines.ends, strict=True)
     ]
-    for record in oversized(block, lines, MAX_RECORD_BYTES):
+    for record in block.too_long(lines, MAX_RECORD_BYTES):
         entries[record] = BadRecord(f"the record is longer than {MAX_RECORD_BYTES:,} bytes.")
     return list(zip(lines.numbers.tolist(), entries, strict=True)), lines.total
 

@@ -17,14 +17,17 @@ from feedline.errors import FeedlineError, InputError, OutOfRangeError
 
 
 class TableRows:
+    """The `Rows` of a table."""
+
     def __init__(self, entry: Input, keys: Sequence[str] | None) -> None:
         self.path = entry.path
+        self.blob = entry.blob
         self._entry = entry
         self._keys = keys
         self._batches: list[Any] = []
         self._starts = [0]  # the first row of each batch, and then the number of rows
         held_bytes = 0
-        for batch in tables.batches(entry):
+        for batch, _ in tables.read_batches(entry):
             batch = _only_columns_of(batch, keys)
             held_bytes += batch.nbytes
             if held_bytes > MAX_DECODED_BYTES:

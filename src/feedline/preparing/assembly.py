@@ -12,132 +12,156 @@ from numpy.typing import NDArray
 
 from feedline import storage
 from feedline.arrays import offsets_of
-from feedline.preparing.job import Job
-from feedline.preparing.journal import Receipt
-from feedline.preparing.publishing import publish
-from feedline.preparing.spool import as_bytes
-from feedline.preparing.team import spans_of
+from feedline.jobs.executor import Executor
+from feedline.jobs.job import Job
+from feedline.jobs.phases import run_spans
+from feedline.jobs.publishing import publish
+from feedline.jobs.spool import as_bytes
 from feedline.storage import local
 from feedline.storage.blobs import file_error
-from feedline.tokens.documents import Documents, Position, RangeHasher
+from feedline.tokens.checksums import RangeHasher
+from feedline.tokens.documents import Documents, Position
 from feedline.tokens.files import open_dataset_files
 from feedline.tokens.layout import new_layout
 from feedline.tokens.meta import CHECKSUMS, MANIFEST, ORIGINS, Manifest
 from feedline.tokens.writer import dataset_moves
 
-TASK_BYTES = 32 << 20
+_MAX_SPAN_BYTES = 32 << 20
+
+_Write = Callable[[str, int, NDArray[Any]], None]  # an array, to a file at an offset
 
 
 @dataclass(frozen=True)
-class Content:
-    """A dataset to be, as ranges of documents. Each range gets one checksum."""
+class DocumentRanges:
+    """A dataset that is yet to be written, as numbered ranges of documents.
+
+    Any worker can read any span of ranges, and knows where it belongs. A range gets one checksum.
+    """
 
     dtype: np.dtype[Any]
     total: Position
     ends: NDArray[np.int64]  # of the ranges, in documents
-    weights: NDArray[np.int64]
-    task_weight: int
-    start: Callable[[int], Position]  # of a range
-    read: Callable[[range], Iterable[Documents]]
-
-
-class _Written(Receipt, frozen=True):
-    start: int
-    stop: int
+    range_bytes: NDArray[np.int64]  # roughly
+    span_bytes: int  # what one task should take
+    start_of: Callable[[int], Position]  # a range
+    read: Callable[[range], Iterable[Documents]]  # a span of ranges
 
 
 class Assembly:
-    def __init__(self, job: Job, content: Content) -> None:
-        self._job, self._content = job, content
-        self._layout = new_layout(content.dtype, content.total.sequences, content.total.documents)
-        self._prefix = os.path.join(job.folder, "dataset")
-        self.meta_folder = self._prefix + ".meta"
+    def __init__(self, job: Job, ranges: DocumentRanges) -> None:
+        self._job = job
+        self._ranges = ranges
+        total = ranges.total
+        self._layout = new_layout(ranges.dtype, total.sequences, total.documents)
+        self._prefix = staged_prefix(job)
+        self._meta_folder = self._prefix + ".meta"
+        self._bin = self._prefix + ".bin"
+        self._idx = self._prefix + ".idx"
+        self._origins = os.path.join(self._meta_folder, ORIGINS.name)
+        self._checksums = os.path.join(self._meta_folder, CHECKSUMS.name)
         self._sizes = {
-            self._prefix + ".bin": content.total.tokens * content.dtype.itemsize,
-            self._prefix + ".idx": self._layout.boundaries.end,
-            os.path.join(self.meta_folder, ORIGINS.name): ORIGINS.at(content.total.documents),
-            os.path.join(self.meta_folder, CHECKSUMS.name): CHECKSUMS.at(len(content.ends)),
+            self._bin: total.tokens * ranges.dtype.itemsize,
+            self._idx: self._layout.boundaries.end,
+            self._origins: ORIGINS.at(total.documents),
+            self._checksums: CHECKSUMS.at(len(ranges.ends)),
         }
 
     def write(self) -> None:
-        job, weights = self._job, self._content.weights
-        job.create("write", self._sizes)
-        phase = job.phase("write", _Written)
-        done = (range(written.start, written.stop) for written in phase.done)
-        tasks = job.team.mine(spans_of(weights, self._content.task_weight, done))
-        phase.run("Writing", int(weights.sum()), self._write, tasks, lambda _: self._sizes)
+        self._job.create_files("write", self._sizes)
+        run_spans(
+            self._job,
+            "write",
+            "Writing",
+            self._write_span,
+            unit_bytes=self._ranges.range_bytes,
+            span_cost=self._ranges.span_bytes,
+            files=lambda span, results: self._sizes,
+        )
 
-    def publish(self, manifest: Manifest, add_files: Callable[[], object]) -> Manifest:
-        """`add_files` puts the rest into `meta_folder`, on rank 0."""
+    def publish(self, manifest: Manifest, add_files: Callable[[str], None]) -> Manifest:
+        """Returns the manifest with the dataset's counts and fingerprint filled in.
 
-        def complete() -> Manifest:
-            headers = b"", self._layout.header, ORIGINS.header, CHECKSUMS.header
-            for path, header in zip(self._sizes, headers, strict=True):
-                with local.writing(path) as descriptor:
-                    local.write_at(descriptor, 0, header)
-            add_files()
-            whole = msgspec.structs.replace(
-                manifest,
-                fingerprint=open_dataset_files(self._prefix).fingerprint,
-                dtype=self._content.dtype.name,
-                checksums=len(self._content.ends),
-                **self._content.total._asdict(),
-            )
-            text = msgspec.json.format(msgspec.json.encode(whole)) + b"\n"
-            storage.write_bytes(os.path.join(self.meta_folder, MANIFEST), text)
-            for blob in storage.list_blobs(self.meta_folder):
-                if blob.path.endswith(".tmp"):  # of an attempt that was killed here
-                    os.unlink(blob.path)
-            return whole
-
-        whole = self._job.team.on_first(complete)
+        `add_files` is called on rank 0, to put any other files into the folder `P.meta/`.
+        """
+        manifest = self._job.executor.on_rank_zero(lambda: self._complete(manifest, add_files))
         publish(self._job, dataset_moves(self._prefix, self._job.output))
-        return whole
+        return manifest
 
-    def _write(self, ranges: range) -> Iterator[_Written | None]:
-        content, part = self._content, slice(ranges.start, ranges.stop)
-        position = content.start(ranges.start)
-        summer = RangeHasher(position.documents, content.ends[part])
-        with contextlib.ExitStack() as stack:
-            *files, sums = (stack.enter_context(_writer(path)) for path in self._sizes)
-            for documents in content.read(ranges):
-                summer.feed(documents)
-                position = self._put(documents, position, *files)
+    def _complete(self, manifest: Manifest, add_files: Callable[[str], None]) -> Manifest:
+        headers = {
+            self._idx: self._layout.header,
+            self._origins: ORIGINS.header,
+            self._checksums: CHECKSUMS.header,
+        }
+        for path, header in headers.items():
+            with local.writing(path) as descriptor:
+                local.write_at(descriptor, 0, header)
+        add_files(self._meta_folder)
+        manifest = msgspec.structs.replace(
+            manifest,
+            fingerprint=open_dataset_files(self._prefix).fingerprint,
+            dtype=self._ranges.dtype.name,
+            checksums=len(self._ranges.ends),
+            **self._ranges.total._asdict(),
+        )
+        text = msgspec.json.format(msgspec.json.encode(manifest)) + b"\n"
+        storage.write_bytes(os.path.join(self._meta_folder, MANIFEST), text)
+        for blob in storage.list_blobs(self._meta_folder):
+            if blob.path.endswith(".tmp"):  # of an attempt that was killed here
+                os.unlink(blob.path)
+        return manifest
+
+    def _write_span(self, span: range) -> Iterator[None]:
+        ranges = self._ranges
+        position = ranges.start_of(span.start)
+        hasher = RangeHasher(position.documents, ranges.ends[span.start : span.stop])
+        with _writing(self._sizes) as write:
+            for documents in ranges.read(span):
+                hasher.feed(documents)
+                self._write_documents(write, documents, position)
+                position = position.plus(documents.size)
                 yield None
-            end = content.start(ranges.stop) if ranges.stop < len(content.ends) else content.total
+            end = ranges.start_of(span.stop) if span.stop < len(ranges.ends) else ranges.total
             if position != end:
-                raise RuntimeError(f"Ranges {ranges} were to end at {end}, not at {position}.")
-            sums(CHECKSUMS.at(ranges.start), summer.records)
-        yield _Written(int(content.weights[part].sum()), ranges.start, ranges.stop)
+                raise RuntimeError(f"Ranges {span} were to end at {end}, not at {position}.")
+            write(self._checksums, CHECKSUMS.at(span.start), hasher.checksums)
 
-    def _put(
-        self, documents: Documents, at: Position, tokens: "_Put", index: "_Put", origins: "_Put"
-    ) -> Position:
-        layout, width = self._layout, self._content.dtype.itemsize
-        starts = (at.tokens + offsets_of(documents.lengths)) * width
-        bounds = at.sequences + offsets_of(documents.counts)
-        tokens(at.tokens * width, documents.tokens)
-        index(layout.lengths.at(at.sequences), documents.lengths)
-        index(layout.starts.at(at.sequences), starts[:-1])
-        index(layout.boundaries.at(at.documents + 1), bounds[1:])
-        origins(ORIGINS.at(at.documents), documents.origins)
-        return Position(at.documents + len(documents), int(bounds[-1]), int(starts[-1]) // width)
+    def _write_documents(self, write: _Write, documents: Documents, at: Position) -> None:
+        layout = self._layout
+        token_bytes = self._ranges.dtype.itemsize
+        starts = (at.tokens + offsets_of(documents.lengths)[:-1]) * token_bytes
+        boundaries = at.sequences + offsets_of(documents.counts)[1:]
+        write(self._bin, at.tokens * token_bytes, documents.tokens)
+        write(self._idx, layout.lengths.at(at.sequences), documents.lengths)
+        write(self._idx, layout.starts.at(at.sequences), starts)
+        write(self._idx, layout.boundaries.at(at.documents + 1), boundaries)
+        write(self._origins, ORIGINS.at(at.documents), documents.origins)
 
 
-_Put = Callable[[int, NDArray[Any]], object]
+def staged_prefix(job: Job) -> str:
+    """Where the job builds its dataset."""
+    return os.path.join(job.folder, "dataset")
+
+
+def dataset_bytes(size: Position, dtype: np.dtype[Any]) -> int:
+    """What documents of this size take in the `.bin`, the `.idx` and the origins."""
+    index_bytes = size.sequences * (4 + 8) + size.documents * 8
+    return size.tokens * dtype.itemsize + index_bytes + size.documents * ORIGINS.dtype.itemsize
+
+
+def span_bytes(executor: Executor, total_bytes: int) -> int:
+    """A size of task that gives each worker several, so that none finishes long after the rest."""
+    return min(_MAX_SPAN_BYTES, total_bytes // (4 * executor.all_workers))
 
 
 @contextlib.contextmanager
-def _writer(path: str) -> Iterator[_Put]:
-    def put(offset: int, array: NDArray[Any]) -> None:
+def _writing(paths: Iterable[str]) -> Iterator[_Write]:
+    def write(path: str, offset: int, array: NDArray[Any]) -> None:
         try:
-            local.write_at(descriptor, offset, as_bytes(array))
-        except OSError as error:  # named here, or the innermost open file would get the blame
+            local.write_at(descriptors[path], offset, as_bytes(array))
+        except OSError as error:  # named here, or the file that was opened last would get the blame
             raise file_error(path, error) from None
 
-    with local.writing(path) as descriptor:
-        yield put
-
-
-def task_bytes(job: Job, total_bytes: int) -> int:
-    return min(TASK_BYTES, total_bytes // (4 * job.team.all_workers))
+    with contextlib.ExitStack() as stack:
+        descriptors = {path: stack.enter_context(local.writing(path)) for path in paths}
+        yield write

@@ -8,103 +8,132 @@ from numpy.typing import NDArray
 
 from feedline.arrays import offsets_of
 from feedline.corpus.blocks import block_bytes_for
-from feedline.preparing.assembly import Content
-from feedline.preparing.job import Job
-from feedline.preparing.journal import Receipt
-from feedline.preparing.sorting import (
-    Items,
-    Sorter,
-    bucket_sizes,
-    gather_bytes,
-    open_sorter,
-    sizes_before,
-)
-from feedline.preparing.spool import Place, as_bytes
-from feedline.preparing.team import spans_of
-from feedline.tokens.documents import Documents, Position
-from feedline.tokens.meta import ORIGINS
-
-# The columns are a document's tokens and the lengths of its sequences.
-_ROW = np.dtype(
-    [("key", "<u8"), ("file", "<u4"), ("origin", ORIGINS.dtype), ("sizes", "<i8", (2,))]
-)
-_LENGTH_BYTES = 4
+from feedline.jobs.items import Items
+from feedline.jobs.job import Job
+from feedline.jobs.phases import run_spans
+from feedline.jobs.scattered import Scattered, open_sorter
+from feedline.jobs.spool import Address, as_bytes
+from feedline.preparing.assembly import DocumentRanges
+from feedline.tokens.documents import Documents, Position, columns_of
 
 
-class Keyed(NamedTuple):
+class KeyedDocuments(NamedTuple):
     documents: Documents
     keys: NDArray[np.uint64]
     file: int  # decides between equal keys
 
 
-class _Scattered(Receipt, frozen=True):
-    start: int
-    stop: int
-    runs: list[Place]
+ReadKeyed = Callable[[range], Iterable[KeyedDocuments]]
 
 
-def shuffled(
-    job: Job, content: Content, keyed: Callable[[range], Iterable[Keyed]], count: int | None = None
-) -> Content:
-    """The first `count` documents by key. `keyed` reads the ranges of `content`."""
-    width, total = content.dtype.itemsize, content.total
-    total_bytes = total.tokens * width + total.sequences * _LENGTH_BYTES
-    total_bytes += total.documents * _ROW.itemsize
-    sorter = open_sorter(job, _ROW, total_bytes, block_bytes_for(total_bytes))
-    runs = _scatter(job, content, keyed, sorter, total_bytes)
-    sizes = bucket_sizes(job, sorter, runs)
-    units = np.array([_ROW.itemsize, width, _LENGTH_BYTES])
-    documents, tokens, sequences = (offsets_of(column) for column in (sizes // units).T)
-    kept = min(count or total.documents, total.documents)
-    kept_tokens, kept_sequences = sizes_before(job, sorter, runs, sizes, [kept])[0] // units[1:]
-    buckets = int(documents.searchsorted(kept))
+def sort_documents(
+    job: Job, ranges: DocumentRanges, read_keyed: ReadKeyed, count: int | None = None
+) -> DocumentRanges:
+    """The first `count` documents by key. `read_keyed` reads a span of the `ranges`.
+
+    The sort's buckets are the ranges of the result.
+    """
+    form = _ItemForm(ranges.dtype)
+    scattered = _scatter(job, ranges, read_keyed, form)
+    first_documents = offsets_of(scattered.counts)  # of each bucket
+    bytes_before = np.stack([offsets_of(column) for column in scattered.sizes[:, 1:].T], axis=1)
+    kept = min(count or ranges.total.documents, ranges.total.documents)
+    [kept_bytes] = scattered.bytes_before([kept])
+    buckets = int(first_documents.searchsorted(kept))
+    costs = scattered.costs[:buckets]
 
     def read(span: range) -> Iterator[Documents]:
-        left = kept - int(documents[span.start])
-        for rows, (ids, lengths) in sorter.in_order(runs, span):
-            counts = (rows["sizes"][:, 1] // _LENGTH_BYTES).astype(np.int32)
-            run = Documents(ids.view(content.dtype), lengths.view(np.int32), counts, rows["origin"])
-            yield run if len(run) <= left else run.split(left)[0]
-            left = max(left - len(run), 0)
+        wanted = kept - int(first_documents[span.start])
+        for items in scattered.in_order(span):
+            documents = form.to_documents(items)
+            if len(documents) > wanted:
+                documents, _ = documents.split(wanted)
+            wanted -= len(documents)
+            yield documents
 
-    costs = sorter.costs(sizes)[:buckets]
-    return Content(
-        content.dtype,
-        Position(kept, int(kept_sequences), int(kept_tokens)),
-        np.minimum(documents[1 : buckets + 1], kept),
-        costs,
-        gather_bytes(job, sorter, len(runs), int(costs.sum())),
-        lambda bucket: Position(*(int(sums[bucket]) for sums in (documents, sequences, tokens))),
-        read,
+    return DocumentRanges(
+        dtype=ranges.dtype,
+        total=form.position(kept, kept_bytes),
+        ends=np.minimum(first_documents[1 : buckets + 1], kept),
+        range_bytes=costs,
+        span_bytes=scattered.span_cost(int(costs.sum())),
+        start_of=lambda bucket: form.position(int(first_documents[bucket]), bytes_before[bucket]),
+        read=read,
     )
 
 
-def _scatter(
-    job: Job, content: Content, keyed: Callable[[range], Iterable[Keyed]], sorter: Sorter, size: int
-) -> list[Place]:
-    def scatter(span: range) -> Iterator[_Scattered | None]:
-        runs = []
-        for written in sorter.scatter((None, _items(*part)) for part in keyed(span)):
-            runs += [written[1]] if written else []
-            yield None
-        weight = int(content.weights[span.start : span.stop].sum())
-        yield _Scattered(weight, span.start, span.stop, runs)
+class _ItemForm:
+    """Documents as the sorter's items.
 
-    phase, total = job.phase("scatter", _Scattered), int(content.weights.sum())
-    left = size - size * sum(receipt.weight for receipt in phase.done) // max(total, 1)
-    job.check_space(0, left, counted=False)
-    target = min(sorter.budget_bytes * 7 // 8, total // job.team.all_workers + 1)
-    tasks = spans_of(content.weights, target, (range(r.start, r.stop) for r in phase.done))
-    receipts = phase.run(
-        "Scattering", total, scatter, job.team.mine(tasks), lambda r: map(sorter.spool.path, r.runs)
+    A column with one entry for each document is a field of the row, and any other is a column of
+    the items. `counts` is not stored, because it follows from the size of `lengths`.
+    """
+
+    def __init__(self, token_dtype: np.dtype[Any]) -> None:
+        columns = [column for column in columns_of(token_dtype) if column.name != "counts"]
+        self._fields = [column for column in columns if column.unit == "documents"]
+        self._columns = [column for column in columns if column.unit != "documents"]
+        fields = [(column.name, column.dtype) for column in self._fields]
+        sizes = ("sizes", "<i8", (len(self._columns),))
+        self.row_dtype = np.dtype([("key", "<u8"), ("file", "<u4"), *fields, sizes])
+
+    def size_bytes(self, size: Position) -> int:
+        column_bytes = sum(column.entries(size) * column.dtype.itemsize for column in self._columns)
+        return size.documents * self.row_dtype.itemsize + column_bytes
+
+    def position(self, documents: int, column_bytes: NDArray[np.int64]) -> Position:
+        """The size of that many documents, from their bytes in each of the items' columns."""
+        entries = {
+            column.unit: int(size) // column.dtype.itemsize
+            for column, size in zip(self._columns, column_bytes, strict=True)
+        }
+        return Position(documents, entries["sequences"], entries["tokens"])
+
+    def to_items(self, keyed: KeyedDocuments) -> Items:
+        documents = keyed.documents
+        rows = np.empty(len(documents), self.row_dtype)
+        rows["key"] = keyed.keys
+        rows["file"] = keyed.file
+        for column in self._fields:
+            rows[column.name] = documents.array(column)
+        first_sequences = offsets_of(documents.counts)
+        starts = {
+            "sequences": first_sequences,
+            "tokens": offsets_of(documents.lengths)[first_sequences],
+        }
+        for number, column in enumerate(self._columns):
+            rows["sizes"][:, number] = np.diff(starts[column.unit]) * column.dtype.itemsize
+        return Items(rows, [as_bytes(documents.array(column)) for column in self._columns])
+
+    def to_documents(self, items: Items) -> Documents:
+        arrays = {column.name: items.rows[column.name] for column in self._fields}
+        for number, column in enumerate(self._columns):
+            arrays[column.name] = items.columns[number].view(column.dtype)
+            if column.name == "lengths":
+                counts = items.rows["sizes"][:, number] // column.dtype.itemsize
+                arrays["counts"] = counts.astype(np.int32)
+        return Documents(**arrays)
+
+
+def _scatter(job: Job, ranges: DocumentRanges, read_keyed: ReadKeyed, form: _ItemForm) -> Scattered:
+    total_bytes = form.size_bytes(ranges.total)
+    sorter = open_sorter(job, form.row_dtype, total_bytes, block_bytes_for(total_bytes))
+    job.check_more_scratch(lambda: total_bytes - sorter.spool.size())
+
+    def scatter(span: range) -> Iterator[Address | None]:
+        for spilled in sorter.scatter((None, form.to_items(keyed)) for keyed in read_keyed(span)):
+            yield spilled.address if spilled else None
+
+    one_spill_bytes = sorter.budget_bytes * 7 // 8
+    fair_share_bytes = int(ranges.range_bytes.sum()) // job.executor.all_workers + 1
+    spills = run_spans(
+        job,
+        "scatter",
+        "Scattering",
+        scatter,
+        unit_bytes=ranges.range_bytes,
+        span_cost=min(one_spill_bytes, fair_share_bytes),
+        result_type=Address,
+        files=lambda span, spills: map(sorter.spool.path, spills),
     )
-    return [run for receipt in receipts for run in receipt.runs]
-
-
-def _items(documents: Documents, keys: NDArray[Any], file: int) -> Items:
-    rows = np.empty(len(documents), _ROW)
-    rows["key"], rows["file"], rows["origin"] = keys, file, documents.origins
-    tokens = np.diff(offsets_of(documents.lengths)[offsets_of(documents.counts)])
-    rows["sizes"][:, 0] = tokens * documents.tokens.itemsize
-    rows["sizes"][:, 1] = documents.counts.astype(np.int64) * _LENGTH_BYTES
-    return Items(rows, [as_bytes(documents.tokens), as_bytes(documents.lengths)])
+    return Scattered.of(job.executor, sorter, spills)

@@ -11,10 +11,10 @@ from feedline import storage
 from feedline.arrays import Ragged
 from feedline.corpus.texts import Texts
 from feedline.errors import FeedlineError, printable, suggestion
-from feedline.preparing.plans import describe
-from feedline.preparing.prepare import Keys, Preparation
-from feedline.preparing.segments import Tokenizing
-from feedline.preparing.team import Team
+from feedline.jobs.executor import Executor
+from feedline.preparing.prepare import Preparation, SortKeys
+from feedline.preparing.prepare_options import describe
+from feedline.preparing.tokenize import Tokenizing
 from feedline.tokenizing.encoder import Encoded, Encoder, assemble, choose_engine
 from feedline.tokenizing.files import TokenizerFiles, find_tokenizer
 from feedline.tokenizing.reference import Template, open_reference
@@ -42,7 +42,7 @@ class Flags:
         return value
 
 
-def plan_keys(team: Team, flags: Flags, keys: Sequence[str]) -> list[Preparation]:
+def plan_keys(executor: Executor, flags: Flags, keys: Sequence[str]) -> list[Preparation]:
     if flags.tokenizer_type not in TYPES:
         raise FeedlineError(
             f"--tokenizer-type {flags.tokenizer_type} is not supported. "
@@ -55,7 +55,7 @@ def plan_keys(team: Team, flags: Flags, keys: Sequence[str]) -> list[Preparation
         def encode(texts: Texts) -> Encoded:
             return assemble(_numbers(texts, vocab_size), texts.counts, Template(), eod_id, True)
     else:
-        reference = open_reference(team.on_first(lambda: _files(flags)), match_special=True)
+        reference = open_reference(executor.on_rank_zero(lambda: _files(flags)), match_special=True)
         vocab_size = reference.vocab_size
         eod_id = reference.eos_id if flags.append_eod else None
         if flags.append_eod and eod_id is None:
@@ -63,7 +63,7 @@ def plan_keys(team: Team, flags: Flags, keys: Sequence[str]) -> list[Preparation
             if eod_id is None:
                 raise FeedlineError(f"--append-eod: {reference.name} names no end token.")
         encoder = Encoder(choose_engine(reference), eod_id, as_megatron=True)
-        describe(team, encoder)
+        describe(executor, encoder)
 
         def encode(texts: Texts) -> Encoded:
             return encoder.encode(texts.texts, texts.counts)
@@ -125,7 +125,7 @@ def _numbers(texts: Texts, vocab_size: int) -> Ragged:
     return Ragged.of(rows)
 
 
-def _dealt(partitions: int) -> Keys:
+def _dealt(partitions: int) -> SortKeys:
     """Keys that spread each record's final place over the 64-bit range."""
 
     def keys(file: int, records: NDArray[np.int64], counts: Sequence[int]) -> NDArray[np.uint64]:

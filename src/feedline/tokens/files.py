@@ -1,5 +1,6 @@
 """A `.bin` and its `.idx`, read by range: opening costs the same at any size, here or on S3."""
 
+import glob
 import hashlib
 import os
 from dataclasses import dataclass, field
@@ -9,9 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline import storage
-from feedline.errors import FeedlineError
+from feedline.corpus.bookkeeping import unfinished_outputs
+from feedline.corpus.input_warnings import list_paths
+from feedline.errors import FeedlineError, MissingFileError, warn
 from feedline.storage.blobs import Blob
-from feedline.tokens.layout import Column, Layout, parse_layout
+from feedline.tokens.layout import Column, IndexLayout, parse_layout
 
 _PROBE_BYTES = 4096
 _HEAD_BYTES = 16 << 10
@@ -19,10 +22,12 @@ _HEAD_BYTES = 16 << 10
 
 @dataclass(frozen=True)
 class DatasetFiles:
+    """An open dataset. The start of each file is held, which saves reads of small datasets."""
+
     prefix: str
     idx: Blob
     bin: Blob
-    layout: Layout
+    layout: IndexLayout
     _idx_head: bytes = field(repr=False)
     _bin_head: bytes = field(repr=False)
 
@@ -35,8 +40,27 @@ class DatasetFiles:
         return self.layout.lengths.entries
 
     @property
-    def documents(self) -> int:
+    def listed_documents(self) -> int:
+        """The documents in the index's table. Unlike `documents`, this costs no read."""
         return self.layout.boundaries.entries - 1
+
+    @property
+    def documents(self) -> int:
+        """Sequences after the end of the document table count as one last document."""
+        return self.listed_documents + (1 if self.unlisted_sequences else 0)
+
+    @property
+    def unlisted_sequences(self) -> int:
+        """The sequences after the end of the document table.
+
+        Megatron's builder leaves some when it is not told that the last document has ended.
+        """
+        if "_unlisted" not in vars(self):
+            last = self._entry(self.layout.boundaries, self.listed_documents)
+            if not 0 <= last <= self.sequences:
+                raise self.damaged(f"its documents end at sequence {last:,} of {self.sequences:,}")
+            vars(self)["_unlisted"] = self.sequences - last
+        return int(vars(self)["_unlisted"])
 
     @property
     def tokens(self) -> int:
@@ -59,10 +83,19 @@ class DatasetFiles:
         return digest.hexdigest()
 
     def read(self, column: Column, start: int, stop: int) -> NDArray[Any]:
-        low, high = column.at(start), column.at(stop)
-        held = high <= len(self._idx_head)
-        content = self._idx_head[low:high] if held else self.idx.read(low, high - low)
-        return np.frombuffer(content, column.dtype)
+        """The entries of one of the index's columns from `start` up to `stop`."""
+        low = column.at(start)
+        high = column.at(stop)
+        if high <= len(self._idx_head):
+            return np.frombuffer(self._idx_head[low:high], column.dtype)
+        return np.frombuffer(self.idx.read(low, high - low), column.dtype)
+
+    def read_boundaries(self, start: int, stop: int) -> NDArray[np.int64]:
+        """The first sequence of each of these documents. Entry `documents` is the last's end."""
+        column = self.layout.boundaries
+        if stop <= column.entries:
+            return self.read(column, start, stop)
+        return np.append(self.read(column, start, column.entries), self.sequences)
 
     def token_offset(self, sequence: int) -> int:
         """The tokens before a sequence, which may be the one past the last."""
@@ -75,7 +108,7 @@ class DatasetFiles:
 
     def document_span(self, document: int) -> tuple[int, int]:
         """A document's first token, and the one after its last."""
-        start, stop = self.read(self.layout.boundaries, document, document + 2).tolist()
+        start, stop = self.read_boundaries(document, document + 2).tolist()
         if not 0 <= start <= stop <= self.sequences:
             raise self.damaged(f"document {document:,} has the sequences {start:,} to {stop:,}")
         return self.token_offset(start), self.token_offset(stop)
@@ -83,21 +116,18 @@ class DatasetFiles:
     def damaged(self, fault: str) -> FeedlineError:
         return FeedlineError(f"{self.idx.path} is damaged: {fault}.")
 
-    def check_last_boundary(self) -> None:
-        if (last := self._entry(self.layout.boundaries, self.documents)) != self.sequences:
-            raise self.damaged(f"its documents end at sequence {last:,} of {self.sequences:,}")
-
     def _entry(self, column: Column, entry: int) -> int:
         return int(self.read(column, entry, entry + 1)[0])
 
     def _check_fit(self) -> None:
-        needed, width = 0, self.dtype.itemsize
+        """The last sequence must end where the `.bin` does."""
+        needed = 0
         if self.sequences:
             start = self._entry(self.layout.starts, self.sequences - 1)
             length = self._entry(self.layout.lengths, self.sequences - 1)
             if start < 0 or length < 0 or start % self.layout.start_unit:
                 raise self.damaged(f"its last sequence has start {start:,} and length {length:,}")
-            needed = (start // self.layout.start_unit + length) * width
+            needed = (start // self.layout.start_unit + length) * self.dtype.itemsize
         if needed != self.bin.size:
             cause = "It is cut short" if self.bin.size < needed else "It is too long"
             raise FeedlineError(
@@ -114,35 +144,60 @@ def as_prefix(path: storage.PathLike) -> str:
     return text
 
 
-def find_prefixes(pattern: str, base: str | None = None) -> list[str]:
-    """The datasets that a prefix or a glob names, in code-point order. It starts at `base`."""
+def find_prefixes(pattern: str, base: str | None = None, output: str | None = None) -> list[str]:
+    """The datasets that a prefix or a glob names, in code-point order.
+
+    A relative pattern starts at the folder `base`, whose name is taken literally. `output` is that
+    of the job that asks, which the glob may match while it is unfinished.
+    """
     path = storage.resolve(pattern, base)
     if not storage.is_pattern(pattern) or storage.exists(path + ".idx"):
         return [as_prefix(path)]
     stem = pattern[:-4] if pattern.endswith((".bin", ".idx")) else pattern
-    if paths := storage.glob(stem + ".idx", base):
-        return sorted(path.removesuffix(".idx") for path in paths)
-    raise FeedlineError(f"{path} matches no dataset: there is no {stem}.idx.")
+    # One listing finds the lone .bin files too, which must not be passed over in silence.
+    paths = storage.glob(stem + ".[bi][id][nx]", base)
+    prefixes = sorted(path.removesuffix(".idx") for path in paths if path.endswith(".idx"))
+    if not prefixes:
+        wanted = storage.resolve(stem, base) + ".idx"
+        raise FeedlineError(f"{path} matches no dataset: there is no {wanted}.")
+    begun = [path.removesuffix(".bin") for path in paths if path.endswith(".bin")]
+    if unfinished := sorted({*begun, *unfinished_outputs(stem, base)} - {*prefixes, output}):
+        warn(
+            f"{path} also matches {list_paths(unfinished)}: left out, for lack of a .idx. The job "
+            "or the copy that writes it has not finished."
+        )
+    return prefixes
 
 
 def open_dataset_files(prefix: str) -> DatasetFiles:
     prefix = storage.absolute(prefix)
     if storage.is_bucket(prefix):
         raise FeedlineError(f"{prefix} is a bucket. Name a dataset inside it.")
-    if not storage.is_remote(prefix) and not os.path.lexists(prefix + ".idx"):
-        raise FeedlineError(f"{prefix} is not a dataset: there is no {prefix}.idx.{_hint(prefix)}")
-    idx, idx_head = storage.open_start(prefix + ".idx", _HEAD_BYTES)
+    try:
+        idx, idx_head = storage.open_start(prefix + ".idx", _HEAD_BYTES)
+    except MissingFileError:
+        if storage.has_high_latency(prefix):  # a hint would cost requests
+            raise
+        raise MissingFileError(
+            f"{prefix} is not a dataset: there is no {prefix}.idx.{_hint(prefix)}"
+        ) from None
     layout = parse_layout(idx_head, idx.size, idx.path)
-    tokens, bin_head = storage.open_start(prefix + ".bin", _PROBE_BYTES)
-    pair = DatasetFiles(prefix, idx, tokens, layout, idx_head, bin_head)
-    pair._check_fit()
-    if not storage.is_remote(prefix):  # training needs no boundaries: spare each shard a request
-        pair.check_last_boundary()
-    return pair
+    bin_blob, bin_head = storage.open_start(prefix + ".bin", _PROBE_BYTES)
+    files = DatasetFiles(
+        prefix=prefix,
+        idx=idx.tolerating_touch(),
+        bin=bin_blob.tolerating_touch(),
+        layout=layout,
+        _idx_head=idx_head,
+        _bin_head=bin_head,
+    )
+    files._check_fit()
+    return files
 
 
 def _hint(prefix: str) -> str:
     if storage.is_folder(prefix + ".partial"):
         return " The job that writes it has not finished; running its command again resumes it."
-    near = storage.glob(prefix + "*.idx") or storage.glob(storage.join(prefix, "*.idx"))
+    folder, name = os.path.split(prefix)
+    near = storage.glob(glob.escape(name) + "*.idx", folder) or storage.glob("*.idx", prefix)
     return f" Did you mean {near[0].removesuffix('.idx')}?" if near else ""

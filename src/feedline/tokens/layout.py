@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline.errors import FeedlineError
 
@@ -22,11 +23,14 @@ _FAIRSEQ = (
 
 
 class Column(NamedTuple):
+    """One of the arrays in a `.idx` file."""
+
     offset: int
     dtype: str
     entries: int
 
     def at(self, entry: int) -> int:
+        """The byte offset of an entry."""
         return self.offset + entry * np.dtype(self.dtype).itemsize
 
     @property
@@ -35,23 +39,37 @@ class Column(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class IndexLayout:
     format: str
     header: bytes
     dtype: np.dtype[Any]
-    lengths: Column
-    starts: Column
-    start_unit: int  # what `starts` counts for one token
-    boundaries: Column
+    lengths: Column  # of each sequence, in tokens
+    starts: Column  # of each sequence in the .bin
+    start_unit: int  # what `starts` counts for one token: its bytes, or 1 in the lazy format
+    boundaries: Column  # the first sequence of each document, and then the end of the last
     modes: Column | None = None
 
 
 def dtype_for(vocab_size: int) -> np.dtype[Any]:
-    """Megatron's rule."""
+    """The dtype that Megatron chooses for a vocabulary of this size."""
     return np.dtype("uint16" if vocab_size < 65_500 else "int32")
 
 
-def new_layout(dtype: np.dtype[Any], sequences: int, documents: int, modes: bool = False) -> Layout:
+def misfit_id(ids: NDArray[Any], dtype: np.dtype[Any]) -> int | None:
+    """One of the integers that a cast to `dtype` would change, if there is any."""
+    if not ids.size or np.can_cast(ids.dtype, dtype):
+        return None
+    limits = np.iinfo(dtype)
+    if (highest := int(ids.max())) > limits.max:
+        return highest
+    if ids.dtype.kind == "i" and (lowest := int(ids.min())) < limits.min:
+        return lowest
+    return None
+
+
+def new_layout(
+    dtype: np.dtype[Any], sequences: int, documents: int, modes: bool = False
+) -> IndexLayout:
     code = next(code for code, name in DTYPES.items() if name == dtype.name)
     header = _HEADER.pack(MAGIC, 1, code, sequences, documents + 1)
     lengths = Column(len(header), "<i4", sequences)
@@ -59,10 +77,10 @@ def new_layout(dtype: np.dtype[Any], sequences: int, documents: int, modes: bool
     boundaries = Column(starts.end, "<i8", documents + 1)
     extra = Column(boundaries.end, "i1", sequences) if modes else None
     kind = "multimodal" if modes else "mmap"
-    return Layout(kind, header, dtype, lengths, starts, dtype.itemsize, boundaries, extra)
+    return IndexLayout(kind, header, dtype, lengths, starts, dtype.itemsize, boundaries, extra)
 
 
-def parse_layout(start: bytes, size: int, path: str) -> Layout:
+def parse_layout(start: bytes, size: int, path: str) -> IndexLayout:
     """`start` is the beginning of a file of `size` bytes."""
     try:
         if start.startswith(MAGIC):
@@ -77,7 +95,7 @@ def parse_layout(start: bytes, size: int, path: str) -> Layout:
     raise FeedlineError(f"{path} is not a Megatron index: {found}.")
 
 
-def _parse(start: bytes, size: int) -> Layout:
+def _parse(start: bytes, size: int) -> IndexLayout:
     if size == 26 + 12 * struct.unpack_from("<Q", start, 18)[0]:
         raise ValueError(_FAIRSEQ)
     _, version, code, sequences, boundaries = _HEADER.unpack_from(start)
@@ -89,7 +107,8 @@ def _parse(start: bytes, size: int) -> Layout:
     return layout
 
 
-def _parse_lazy(start: bytes, size: int) -> Layout:
+def _parse_lazy(start: bytes, size: int) -> IndexLayout:
+    """Megatron's older format, which it called "lazy" or "cached"."""
     sequences, sizes = struct.unpack_from("<QQ", start, 32)
     if size == 48 + 16 * (sequences + 1) + 8 * sizes:
         raise ValueError(_FAIRSEQ)
@@ -102,7 +121,7 @@ def _parse_lazy(start: bytes, size: int) -> Layout:
     starts = Column(_LAZY_HEADER.size + 8 * (sequences + 1), "<i8", sequences)
     lengths = Column(starts.end + 8, "<i8", sequences)
     bounds = Column(lengths.end, "<i8", boundaries)
-    layout = Layout("lazy", start[: _LAZY_HEADER.size], dtype, lengths, starts, 1, bounds)
+    layout = IndexLayout("lazy", start[: _LAZY_HEADER.size], dtype, lengths, starts, 1, bounds)
     _check_size(layout, boundaries, size)
     return layout
 
@@ -117,7 +136,7 @@ def _dtype(version: int, code: int) -> np.dtype[Any]:
     return np.dtype(DTYPES[code])
 
 
-def _check_size(layout: Layout, boundaries: int, size: int) -> None:
+def _check_size(layout: IndexLayout, boundaries: int, size: int) -> None:
     if not boundaries:
         raise ValueError("is damaged: it has no document boundaries")
     if size != (needed := layout.boundaries.end):

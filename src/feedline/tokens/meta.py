@@ -1,7 +1,7 @@
 """`P.meta/`: what a dataset was made from, and how to tell that it is intact.
 
 The manifest holds nothing that depends on workers, memory, engine or time. Origins and checksums
-are tables of fixed-width records, so that ranks write them and readers read them by range.
+are tables of fixed-width entries, so that ranks write them and readers read them by range.
 """
 
 import os
@@ -28,11 +28,14 @@ SKIPPED = "skipped.jsonl"
 TOKENIZER = "tokenizer"
 NO_INPUT = 0xFFFFFFFF  # the origin of a document that was merged in without one
 
-_TABLE_HEADER = struct.Struct("<8sQ")
+_TABLE_HEADER = struct.Struct("<8sQ")  # magic, version
+_ORIGINS_AT_ONCE = 1 << 20
 
 
 @dataclass(frozen=True)
-class Table:
+class MetaTable:
+    """A file of `P.meta/` that holds a header and then entries of one size."""
+
     name: str
     magic: bytes
     dtype: np.dtype[Any]
@@ -41,16 +44,19 @@ class Table:
     def header(self) -> bytes:
         return _TABLE_HEADER.pack(self.magic, VERSION)
 
-    def at(self, record: int) -> int:
-        return _TABLE_HEADER.size + record * self.dtype.itemsize
+    def at(self, entry: int) -> int:
+        """The byte offset of an entry."""
+        return _TABLE_HEADER.size + entry * self.dtype.itemsize
 
-    def open(self, folder: str, records: int) -> Blob:
+    def open(self, folder: str, entries: int) -> Blob:
         blob, header = storage.open_start(storage.join(folder, self.name), _TABLE_HEADER.size)
-        whole = len(header) == _TABLE_HEADER.size and header.startswith(self.magic)
-        check_version(_TABLE_HEADER.unpack(header)[1] if whole else None, VERSION, blob.path)
-        if blob.size != self.at(records):
+        version = None
+        if len(header) == _TABLE_HEADER.size and header.startswith(self.magic):
+            _, version = _TABLE_HEADER.unpack(header)
+        check_version(version, VERSION, blob.path)
+        if blob.size != self.at(entries):
             raise FeedlineError(
-                f"{blob.path} is damaged: it has {blob.size:,} bytes, not {self.at(records):,}."
+                f"{blob.path} is damaged: it has {blob.size:,} bytes, not {self.at(entries):,}."
             )
         return blob
 
@@ -58,9 +64,9 @@ class Table:
         return np.frombuffer(blob.read(self.at(start), self.at(stop) - self.at(start)), self.dtype)
 
 
-ORIGINS = Table("origins.bin", b"FEEDORIG", np.dtype([("input", "<u4"), ("line", "<u8")]))
-# A record covers the documents from the record before's `end` up to its own.
-CHECKSUMS = Table(
+ORIGINS = MetaTable("origins.bin", b"FEEDORIG", np.dtype([("input", "<u4"), ("line", "<u8")]))
+# An entry covers the documents from the previous entry's `end` up to its own.
+CHECKSUMS = MetaTable(
     "checksums.bin", b"FEEDSUMS", np.dtype([("end", "<u8"), ("tokens", "<u8"), ("index", "<u8")])
 )
 
@@ -98,6 +104,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class Meta:
+    """A dataset's `P.meta/`. Only the manifest has been read; the tables are read on demand."""
+
     prefix: str
     manifest: Manifest
 
@@ -127,16 +135,20 @@ class Meta:
     def inputs_named(self, file: str) -> list[int]:
         """The inputs with this path or, as files move, those whose path ends in it."""
         paths = [entry.path for entry in self.manifest.inputs]
-        whole, tail = storage.absolute(file), "/" + os.path.normpath(file)
-        exact = [number for number, path in enumerate(paths) if path == whole]
+        absolute = storage.absolute(file)
+        tail = "/" + os.path.normpath(file)
+        exact = [number for number, path in enumerate(paths) if path == absolute]
         return exact or [number for number, path in enumerate(paths) if path.endswith(tail)]
 
     def documents_from(self, file: str, line: int) -> list[int]:
         """The documents that were made from a line. This reads all origins."""
-        numbers, step, total = self.inputs_named(file), 1 << 20, self.manifest.documents
+        numbers = self.inputs_named(file)
+        if not numbers:
+            return []
+        total = self.manifest.documents
         found: list[int] = []
-        for start in range(0, total if numbers else 0, step):
-            origins = self.origins(start, min(start + step, total))
+        for start in range(0, total, _ORIGINS_AT_ONCE):
+            origins = self.origins(start, min(start + _ORIGINS_AT_ONCE, total))
             hits = np.flatnonzero(origins["line"] == line)
             found += (start + hits[np.isin(origins["input"][hits], numbers)]).tolist()
         return found
@@ -144,31 +156,31 @@ class Meta:
     def checksums(self) -> NDArray[Any]:
         count = self.manifest.checksums
         blob = CHECKSUMS.open(self.folder, count)
-        records = CHECKSUMS.read(blob, 0, count)
-        ends = np.append(np.uint64(0), records["end"])
+        entries = CHECKSUMS.read(blob, 0, count)
+        ends = np.append(np.uint64(0), entries["end"])
         if ends[-1] != self.manifest.documents or (ends[1:] < ends[:-1]).any():
             raise FeedlineError(f"{blob.path} is damaged: its ranges do not cover the documents.")
-        return records
+        return entries
 
     @cached_property
     def _origins(self) -> Blob:
         return ORIGINS.open(self.folder, self.manifest.documents)
 
 
-def open_meta(pair: DatasetFiles, check_fingerprint: bool = True) -> Meta | None:
+def open_meta(files: DatasetFiles, check_fingerprint: bool = True) -> Meta | None:
     """None for a dataset without `P.meta/`. One that describes other data is refused."""
-    path = storage.join(pair.prefix + ".meta", MANIFEST)
+    path = storage.join(files.prefix + ".meta", MANIFEST)
     found = storage.find_start(path, 1 << 20)
     if found is None:
         return None
     value = decode_json(storage.read_rest(*found, limit=MAX_JSON_BYTES), path)
     manifest = convert_versioned(value, Manifest, VERSION, path)
-    stated = manifest.dtype, manifest.documents, manifest.sequences, manifest.tokens
-    if stated != (pair.dtype.name, pair.documents, pair.sequences, pair.tokens) or (
-        check_fingerprint and manifest.fingerprint != pair.fingerprint
-    ):
-        raise stale_error(pair)
-    return Meta(pair.prefix, manifest)
+    stated = (manifest.dtype, manifest.documents, manifest.sequences, manifest.tokens)
+    if stated != (files.dtype.name, files.listed_documents, files.sequences, files.tokens):
+        raise stale_error(files)
+    if check_fingerprint and manifest.fingerprint != files.fingerprint:
+        raise stale_error(files)
+    return Meta(files.prefix, manifest)
 
 
 def check_recordable(names: Iterable[str]) -> None:
@@ -178,8 +190,8 @@ def check_recordable(names: Iterable[str]) -> None:
             raise FeedlineError(f"{name} is not valid UTF-8, so it cannot be recorded. Rename it.")
 
 
-def stale_error(pair: DatasetFiles) -> FeedlineError:
+def stale_error(files: DatasetFiles) -> FeedlineError:
     return FeedlineError(
-        f"{pair.prefix}.meta is stale: it describes other data than the .bin and .idx beside it. "
+        f"{files.prefix}.meta is stale: it describes other data than the .bin and .idx beside it. "
         "If they were rewritten on purpose, remove that folder; if not, run `feedline verify`."
     )

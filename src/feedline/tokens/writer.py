@@ -16,10 +16,11 @@ from feedline import storage
 from feedline.errors import FeedlineError
 from feedline.storage.blobs import file_error
 from feedline.storage.staging import Move, StagingFolder
-from feedline.tokens.layout import DTYPES, MAX_SEQUENCE_TOKENS, new_layout
+from feedline.tokens.layout import DTYPES, MAX_SEQUENCE_TOKENS, misfit_id, new_layout
 
 
 def output_prefix(path: storage.PathLike) -> str:
+    """The absolute prefix of a dataset that is to be written. A user may add `.bin` or `.idx`."""
     text = storage.as_path(path)
     if os.path.basename(text.removeprefix("s3://")) in ("", ".", "..") or storage.is_bucket(text):
         example = storage.join(text, "web")
@@ -28,6 +29,7 @@ def output_prefix(path: storage.PathLike) -> str:
 
 
 def dataset_moves(staged: str, prefix: str) -> list[Move]:
+    """The `.idx` comes last: a reader that sees it sees the whole dataset."""
     return [(staged + suffix, prefix + suffix) for suffix in (".bin", ".meta", ".idx")]
 
 
@@ -44,14 +46,16 @@ class TokenWriter:
         self._prefix = output_prefix(prefix)
         self._dtype = _token_dtype(dtype)
         self._overwrite = overwrite
-        self._documents = self._sequences = self._bytes = 0
-        self._stage = StagingFolder(self._prefix)
-        self._staged = os.path.join(self._stage.folder, "dataset")
+        self._documents = 0
+        self._sequences = 0
+        self._bytes = 0
+        self._staging = StagingFolder(self._prefix)
+        self._staged = os.path.join(self._staging.folder, "dataset")
         self._files: dict[str, Any] = {}
         self._open = True
         with self._abandoning():
-            self._stage.check_free(self._prefix + ".idx", overwrite)
-            self._stage.clear()
+            self._staging.check_free(self._prefix + ".idx", overwrite)
+            self._staging.clear()
             for name in ("bin", "lengths", "starts", "boundaries"):
                 self._files[name] = open(f"{self._staged}.{name}", "w+b")  # noqa: SIM115
             self._files["boundaries"].write(struct.pack("<q", 0))
@@ -90,7 +94,7 @@ class TokenWriter:
                 for name in ("lengths", "starts", "boundaries"):
                     self._files[name].seek(0)
                     shutil.copyfileobj(self._files[name], index)
-            self._stage.publish(dataset_moves(self._staged, self._prefix), self._overwrite)
+            self._staging.publish(dataset_moves(self._staged, self._prefix), self._overwrite)
         self._release()
 
     def __enter__(self) -> Self:
@@ -99,7 +103,10 @@ class TokenWriter:
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._release() if kind else self.close()
+        if kind is None:
+            self.close()
+        else:
+            self._release()
 
     def _checked(self, tokens: ArrayLike) -> NDArray[Any]:
         try:
@@ -108,11 +115,8 @@ class TokenWriter:
             ids = np.asarray(None)
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
             raise self._refusal("its tokens are not a flat list of integers")
-        if ids.size and ids.dtype != self._dtype:
-            limits = np.iinfo(self._dtype)
-            for extreme in (int(ids.min()), int(ids.max())):
-                if not limits.min <= extreme <= limits.max:
-                    raise self._refusal(f"the id {extreme} does not fit dtype {self._dtype}")
+        if (misfit := misfit_id(ids, self._dtype)) is not None:
+            raise self._refusal(f"the id {misfit} does not fit dtype {self._dtype}")
         return np.ascontiguousarray(ids, self._dtype)
 
     def _refusal(self, cause: str) -> FeedlineError:
@@ -135,7 +139,7 @@ class TokenWriter:
             for file in self._files.values():
                 with contextlib.suppress(OSError):
                     file.close()
-            self._stage.close()
+            self._staging.close()
 
 
 def _token_dtype(dtype: DTypeLike) -> np.dtype[Any]:

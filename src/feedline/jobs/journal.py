@@ -1,4 +1,8 @@
-"""Receipts for finished work. One is written only once the work it vouches for is on the disk."""
+"""Receipts for finished work. One is written only once the work it vouches for is on the disk.
+
+Each rank of an attempt appends its receipts to a *journal* of its own. A phase's *ledger* holds the
+name of the latest attempt, and the receipts of all attempts before that one.
+"""
 
 import contextlib
 import glob
@@ -14,23 +18,26 @@ import msgspec
 from feedline import storage
 from feedline.storage import local
 
+LEDGER_SUFFIX = ".ledger"
+
 _COMMIT_SECONDS = 0.1
 
 
 class Receipt(msgspec.Struct, frozen=True, array_like=True):
-    weight: int  # its share of the phase's total, in bytes
+    work_bytes: int  # its share of the phase's total
 
 
 R = TypeVar("R", bound=Receipt)
 
 
-def take_over(folder: str, phase: str, kind: type[R]) -> tuple[str, list[R]]:
+def begin_attempt(folder: str, phase: str, receipt_type: type[R]) -> tuple[str, list[R]]:
     """A name for a new attempt, and the receipts of all earlier ones.
 
     Only the latest attempt's journals are ever read, and only once. Otherwise a straggler of a
     killed attempt could add a receipt for work that the next one has done too.
     """
-    path, decode = _ledger(folder, phase), msgspec.json.Decoder(kind).decode
+    path = _ledger(folder, phase)
+    decode = msgspec.json.Decoder(receipt_type).decode
     receipts: list[R] = []
     if os.path.exists(path):
         previous, *lines = storage.read_bytes(path).splitlines()
@@ -49,11 +56,11 @@ def forget_receipts(folder: str, phase: str) -> None:
 
 
 def _ledger(folder: str, phase: str) -> str:
-    return os.path.join(folder, phase + ".ledger")
+    return os.path.join(folder, phase + LEDGER_SUFFIX)
 
 
 class Journal:
-    """One rank's. It syncs on a thread of its own, so that workers never wait for the disk."""
+    """One rank's receipts. It syncs on a thread, so that workers never wait for the disk."""
 
     def __init__(self, folder: str, attempt: str, rank: int) -> None:
         self._path = os.path.join(folder, f"{attempt}.{rank}.journal")

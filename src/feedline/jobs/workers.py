@@ -20,13 +20,17 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 _BEAT_SECONDS = 0.2
+# From the C headers of prctl and mallopt.
 _PR_SET_PDEATHSIG = 1
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def reuse_freed_memory() -> None:
-    """glibc returns each block's buffers to the system, and faulting them in again costs more than
-    filling them. Workers inherit this setting."""
+    """Keep glibc from returning each block's buffers to the system.
+
+    Faulting them in again costs more than filling them. Workers inherit this setting.
+    """
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(_M_MMAP_THRESHOLD, 16 << 20)
         mallopt(_M_TRIM_THRESHOLD, 32 << 20)
@@ -35,12 +39,16 @@ def reuse_freed_memory() -> None:
 def run_tasks(
     function: Callable[[Task], Iterable[Result | None]], tasks: Iterable[Task | None], workers: int
 ) -> Generator[Result | None, None, None]:
-    """All results, in any order. None, from `tasks`, `function` or here, only marks time."""
+    """Yield all results, in any order.
+
+    None is a heartbeat, whether it is a task, a result or comes from waiting here. It gives the
+    caller a turn, in which to poll the other ranks or to stop.
+    """
     if workers == 1:
         for task in tasks:
             yield from [None] if task is None else function(task)
         return
-    pool = _Pool(function, workers)
+    pool = _WorkerPool(function, workers)
     try:
         for task in tasks:
             while task is not None and not pool.give(task):
@@ -53,13 +61,15 @@ def run_tasks(
         pool.close()
 
 
-class _Pool:
+class _WorkerPool:
     def __init__(self, function: Callable[[Any], Iterable[Any]], size: int) -> None:
-        self._function, self._size = function, size
+        self._function = function
+        self._size = size
         self._processes: dict[Any, Any] = {}  # by connection
         self.busy: set[Any] = set()
 
     def give(self, task: object) -> bool:
+        """Hand the task to an idle or a new worker. False if all are busy."""
         if len(self.busy) == self._size:
             return False
         connection = next(iter(self._processes.keys() - self.busy), None) or self._start()
@@ -69,6 +79,7 @@ class _Pool:
         return True
 
     def collect(self, seconds: float) -> Iterator[Any]:
+        """The results that come within that time, and then a heartbeat."""
         for connection in wait(list(self.busy), seconds):
             assert isinstance(connection, Connection)
             try:
@@ -93,7 +104,8 @@ class _Pool:
     def _start(self) -> Any:
         context = multiprocessing.get_context("fork")
         ours, theirs = context.Pipe()
-        arguments = self._function, theirs, [ours, *self._processes], os.getpid()
+        inherited = [ours, *self._processes]
+        arguments = (self._function, theirs, inherited, os.getpid())
         process = context.Process(target=_serve, args=arguments, daemon=True)
         process.start()
         self._processes[ours] = process
@@ -113,6 +125,7 @@ class _Pool:
 def _serve(
     function: Callable[[Any], Iterable[Any]], connection: Any, inherited: list[Any], parent: int
 ) -> None:
+    """A worker's life. The `inherited` ends of pipes would keep those open for ever."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))

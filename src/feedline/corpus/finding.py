@@ -1,0 +1,169 @@
+"""From what the user names to a numbered list of input files."""
+
+import os
+import re
+from collections.abc import Sequence
+
+from feedline import storage
+from feedline.corpus import bookkeeping
+from feedline.corpus.compression import without_archive_suffix
+from feedline.corpus.input_warnings import list_paths, warn_of_repeats, warn_of_splits
+from feedline.corpus.inputs import Input, open_input
+from feedline.errors import FeedlineError, MissingFileError, warn
+from feedline.reporting import Reporter
+from feedline.storage.blobs import Blob
+from feedline.storage.versioned import read_json
+from feedline.threads import map_all
+
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json", ".jsonlines")
+RECORD_SUFFIXES = (*JSON_SUFFIXES, ".parquet", ".pq", ".arrow", ".feather")
+LINE_SUFFIXES = (*RECORD_SUFFIXES, ".txt", ".text", ".csv", ".tsv")
+
+
+def find_inputs(
+    names: Sequence[storage.PathLike],
+    report: Reporter,
+    suffixes: tuple[str, ...] = RECORD_SUFFIXES,
+    output: str | None = None,
+) -> list[Input]:
+    """Files in the order named; a folder's and a glob's in code-point order.
+
+    Of a folder, only files with one of the `suffixes` count. `output` is that of the job that asks,
+    which may lie unfinished among the inputs.
+    """
+    search = _Search(suffixes)
+    paths = [storage.as_path(name) for name in names]
+    found = {path: search.files_of(path) for path in dict.fromkeys(paths)}
+    search.tell_user(report, output)
+    inputs = map_all(open_input, [blob for path in paths for blob in found[path]], threads=16)
+    # Who gives the very same name twice wants it twice.
+    blobs = [blob for of_name in found.values() for blob in of_name]
+    warn_of_repeats(blobs)
+    warn_of_splits([blob.path for blob in blobs])
+    return inputs
+
+
+class _Search:
+    """Finds the files that names stand for, and remembers what the user should hear about."""
+
+    def __init__(self, suffixes: tuple[str, ...]) -> None:
+        self._suffixes = suffixes
+        self._not_records: list[str] = []
+        self._bookkeeping: list[str] = []
+        self._underscored: list[str] = []
+        self._unfinished: list[str] = []
+
+    def files_of(self, path: str) -> list[Blob]:
+        if storage.exists(path):
+            return [storage.open_blob(path)]
+        if storage.is_folder(path):
+            return self._in_folder(path)
+        if storage.is_pattern(path):
+            return self._matching(path)
+        return [storage.open_blob(path)]  # which says why not
+
+    def tell_user(self, report: Reporter, output: str | None) -> None:
+        if paths := sorted(self._not_records):
+            report.say(f"Left out, as not named like records ({len(paths):,}): {list_paths(paths)}")
+        if paths := sorted(set(self._bookkeeping)):
+            report.say(
+                f"Left out, as other tools' bookkeeping ({len(paths):,}): {list_paths(paths)}"
+            )
+        if tables := sorted(set(filter(None, map(bookkeeping.table_of_log, self._bookkeeping)))):
+            warn(
+                f"{list_paths(tables)}: a Delta or Iceberg table. All of its data files are read, "
+                "also those of earlier versions. If rows were ever changed or deleted, export the "
+                "current version and read that."
+            )
+        if paths := self._underscored:
+            warn(
+                f"{list_paths(paths)}: read as data, although Spark and pyarrow leave out names "
+                'that begin with "_". To leave them out, name the other files with a glob.'
+            )
+        own_output = output and storage.real_path(output)
+        if paths := sorted(p for p in self._unfinished if storage.real_path(p) != own_output):
+            warn(
+                f"{list_paths(paths)}: the job that writes this has not finished, so its result is "
+                "not among the inputs. Running its command again resumes it."
+            )
+
+    def _in_folder(self, folder: str) -> list[Blob]:
+        root = storage.absolute(folder).rstrip("/") + "/"
+
+        def keep(name: str) -> bool:
+            if bookkeeping.is_hidden(name):
+                return False
+            if own := bookkeeping.own_folder(name):
+                if own.endswith(".partial/"):
+                    self._unfinished.append(root + own.removesuffix(".partial/"))
+                return False
+            if others := bookkeeping.other_tools_part(name):
+                self._bookkeeping.append(root + others)
+                return False
+            return True
+
+        listed = storage.list_blobs(folder, keep)
+        blobs = _without_datasets_bookkeeping(folder, root, listed)
+        chosen = []
+        for blob in blobs:
+            if without_archive_suffix(blob.path.lower()).endswith(self._suffixes):
+                chosen.append(blob)
+            else:
+                self._not_records.append(blob.path)
+        if not chosen:
+            raise FeedlineError(
+                f"The folder {folder} has no JSONL, Parquet or Arrow file. "
+                "To read files with other names, name them or use a glob."
+            )
+        self._underscored += [b.path for b in chosen if "/_" in "/" + b.path.removeprefix(root)]
+        return chosen
+
+    def _matching(self, pattern: str) -> list[Blob]:
+        """Bookkeeping is left out only where a wildcard led to it, and there is other data."""
+        blobs = storage.glob_blobs(pattern)
+        if not blobs:
+            raise MissingFileError(f"{pattern} matches no file.")
+        self._unfinished += bookkeeping.unfinished_outputs(pattern)
+        spelt = set(storage.absolute(pattern).split("/"))
+        chosen = []
+        left_out = []
+        for blob in blobs:
+            others = bookkeeping.other_tools_part(blob.path, besides=spelt)
+            if others:
+                left_out.append(others)
+            else:
+                chosen.append(blob)
+        if not chosen:
+            return blobs
+        self._bookkeeping += left_out
+        return chosen
+
+
+def _without_datasets_bookkeeping(folder: str, root: str, listed: list[Blob]) -> list[Blob]:
+    """Hugging Face's `save_to_disk` keeps JSON files and caches beside the data."""
+    blobs = {blob.path.removeprefix(root): blob for blob in listed}
+    if "dataset_dict.json" in blobs:
+        splits = sorted({name.split("/")[0] for name in blobs if "/" in name})
+        raise FeedlineError(
+            f"{folder} holds the splits {', '.join(splits)}. Name the ones that you want, "
+            f"such as {storage.join(folder, 'train')}."
+        )
+    saved = {os.path.dirname(name) for name in blobs if name.endswith("dataset_info.json")}
+    if "" in saved and "state.json" in blobs:
+        return _listed_in_state(root)
+
+    def is_data(name: str) -> bool:
+        inside, last = os.path.split(name)
+        if last == "state.json":
+            return inside not in saved
+        return not re.fullmatch(r"dataset_(infos?|dict)\.json|cache-[0-9a-f_of]+\.arrow", last)
+
+    return [blob for name, blob in blobs.items() if is_data(name)]
+
+
+def _listed_in_state(root: str) -> list[Blob]:
+    state = read_json(root + "state.json")
+    try:
+        return [storage.open_blob(root + file["filename"]) for file in state["_data_files"]]
+    except (KeyError, TypeError):
+        raise FeedlineError(f"{root}state.json lists no data files. Name them yourself.") from None

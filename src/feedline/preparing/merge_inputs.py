@@ -1,0 +1,86 @@
+"""Finding and opening the datasets that `feedline merge` joins."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline import storage
+from feedline.corpus.input_warnings import warn_of_repeats
+from feedline.errors import FeedlineError
+from feedline.threads import map_all
+from feedline.tokens.documents import Documents
+from feedline.tokens.files import DatasetFiles, find_prefixes, open_dataset_files
+from feedline.tokens.meta import Meta, check_recordable, open_meta
+from feedline.tokens.reading import read_checked, read_documents
+
+_RANGE_BYTES = 4 << 20  # for a dataset that brings no checksums
+
+
+@dataclass(frozen=True)
+class MergeInput:
+    """A dataset as ranges of documents: those of its checksums, if it has any."""
+
+    files: DatasetFiles
+    meta: Meta | None
+    checksums: NDArray[Any] | None
+    ends: NDArray[np.int64]  # of the ranges, in documents
+
+    def first_document(self, range_number: int) -> int:
+        return int(self.ends[range_number - 1]) if range_number else 0
+
+    def read(self, span: range) -> Iterator[Documents]:
+        start = self.first_document(span.start)
+        if self.meta and self.checksums is not None:
+            checksums = self.checksums[span.start : span.stop]
+            return read_checked(self.files, self.meta, start, checksums)
+        return read_documents(self.files, None, start, self.first_document(span.stop))
+
+
+def open_merge_inputs(names: Sequence[str], output: str) -> list[MergeInput]:
+    """Each name is a prefix, a glob or a folder."""
+    prefixes = [prefix for name in names for prefix in _prefixes(storage.as_path(name), output)]
+    check_recordable(prefixes)
+    for prefix in prefixes:
+        if storage.real_path(prefix + ".idx") == storage.real_path(output + ".idx"):
+            raise FeedlineError(f"{prefix} is both an input and the output. Name another output.")
+    inputs = map_all(_open, prefixes, threads=16)
+    # Who gives the very same name twice wants it twice.
+    if len(set(names)) == len(names):
+        warn_of_repeats([entry.files.bin for entry in inputs])
+    return inputs
+
+
+def _prefixes(name: str, output: str) -> list[str]:
+    if storage.exists(name + ".idx") or not storage.is_folder(name):
+        return find_prefixes(name, output=output)
+    root = storage.absolute(name).rstrip("/") + "/"
+    blobs = storage.list_blobs(name, keep=lambda path: not path.startswith("."))
+    entries = {blob.path.removeprefix(root).split("/")[0] for blob in blobs}
+    prefixes = set()
+    for entry in entries:
+        stem, suffix = os.path.splitext(entry)
+        # A lone .bin, or a job that has not finished, must not be left out in silence.
+        unfinished = suffix == ".partial" and root + stem != output
+        if suffix in (".idx", ".bin") or unfinished:
+            prefixes.add(root + stem)
+    if not prefixes:
+        raise FeedlineError(f"The folder {name} has no dataset: no .idx file lies directly in it.")
+    return sorted(prefixes)
+
+
+def _open(prefix: str) -> MergeInput:
+    files = open_dataset_files(prefix)
+    if files.layout.modes:
+        raise FeedlineError(f"{prefix} is multimodal, and a merge would lose its modes.")
+    if meta := open_meta(files):
+        if files.unlisted_sequences:  # feedline, which wrote this index, leaves none
+            raise files.damaged("its last sequences are in no document")
+        checksums = meta.checksums()
+        return MergeInput(files, meta, checksums, checksums["end"].astype(np.int64))
+    step = max(files.documents * _RANGE_BYTES // (files.bin.size + files.idx.size), 1)
+    ends = np.minimum(np.arange(step, files.documents + step, step), files.documents)
+    return MergeInput(files, None, None, ends)
