@@ -10,10 +10,10 @@ import pytest
 from support import toy_rl
 from support.gym_server import gym_server
 from support.scripts import EXAMPLES
+from support.toy_rl import steps_with, trace_step
 
 from feedline import FeedlineError
 from feedline.cli import main
-from feedline.tracing.rl_trace import steps_with, trace_step
 
 STORED = Path(__file__).parents[1] / "stored/rl_run"
 

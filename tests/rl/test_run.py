@@ -12,10 +12,11 @@ import pytest
 from safetensors.numpy import load_file
 from support import toy_rl
 from support.loopback import run_ranks
-from support.toy_rl import read_metrics, run_tables
+from support.toy_rl import read_metrics, run_tables, steps_with, trace_step
 
 from feedline import FeedlineError, storage
-from feedline.tracing.rl_trace import steps_with, trace_step
+from feedline.runs.files import open_recipe
+from feedline.runs.folder import open_run, start_writing
 
 
 def run(table, **changes):
@@ -158,6 +159,14 @@ def test_a_checkpoint_with_a_file_gone_or_cut_is_refused_and_the_one_before_serv
         (last / name).write_bytes(content)
     shutil.rmtree(last)
     assert weights(run(table, steps=2)) == unbroken
+
+
+def test_a_fault_on_one_rank_ends_both_with_its_message(table, tmp_path):
+    with start_writing(open_run(open_recipe({"rl": table}), "rl"), 0, {}):
+        assert run_ranks(2, toy_rl.run_tables_logged, {"rl": table}, tmp_path / "log") == [1, 1]
+    log = (tmp_path / "log").read_text()
+    assert log.count("feedline: Another run is writing") == 1
+    assert "Traceback" not in log
 
 
 def test_an_error_in_the_users_policy_is_not_blamed_on_trl(table, tmp_path):

@@ -5,6 +5,10 @@ import signal
 import sys
 from pathlib import Path
 
+from feedline.reporting import Reporter
+from feedline.tracing import trace
+from feedline.tracing.opening import open_for_tracing
+
 SYMBOLS = "0123456789cn+="
 CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}="
 TASKS = {
@@ -64,6 +68,14 @@ def read_metrics(run):
     return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
 
 
+def trace_step(run, step):
+    return trace.trace_step(open_for_tracing(run, None, Reporter()), step, Reporter())
+
+
+def steps_with(run, file, line):
+    return trace.steps_with(open_for_tracing(run, None, Reporter()), file, line, None, Reporter())
+
+
 def run_tables(tables):
     """`feedline rl` on a recipe given as a mapping. Gives the last checkpoint's folder."""
     from feedline.cli.progress import TerminalReporter
@@ -74,3 +86,9 @@ def run_tables(tables):
     if ending.interrupted:
         sys.exit(128 + signal.SIGTERM)
     return ending.checkpoint
+
+
+def run_tables_logged(tables, log):
+    """As `run_tables`, with standard error appended to the file `log`."""
+    with open(log, "a", buffering=1) as sys.stderr:
+        run_tables(tables)

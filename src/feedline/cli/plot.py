@@ -52,7 +52,8 @@ def plot_run(run: str, output: str) -> None:
     path = run if run.endswith(".jsonl") else storage.join(run, METRICS_FILE)
     if not storage.exists(path):
         raise FeedlineError(f"There is no {path}. Give the output_dir of a run that has started.")
-    if not (panels := group_curves(read_metrics(path))):
+    panels = group_curves(read_metrics(path))
+    if not panels:
         raise FeedlineError(f"{path} holds no numbers yet. Let the run take a step.")
     save_plot(panels, output)
 
@@ -99,18 +100,10 @@ def draw(panels: dict[str, Curves]) -> "Figure":
 
 
 def _draw_panel(axes: "Axes", title: str, curves: Curves, colours: dict[str, str]) -> None:
-    import numpy as np
-
     for name, points in curves.items():
-        values = np.array(points, np.float64)
-        if len(values) > _MAX_POINTS:
-            # Each stretch keeps its extremes, so that a spike in a long run still shows.
-            parts = np.array_split(values, _MAX_POINTS // 2)
-            values = np.concatenate(
-                [part[sorted((part[:, 1].argmin(), part[:, 1].argmax()))] for part in parts]
-            )
-        marker = "." if len(values) <= 30 else None
-        axes.plot(*values.T, color=colours[name], linewidth=1.2, marker=marker)
+        steps, values = _thinned(points).T
+        marker = "." if len(steps) <= 30 else None
+        axes.plot(steps, values, color=colours[name], linewidth=1.2, marker=marker)
     axes.set_title(_label(title), parse_math=False)
     axes.set_xlabel("step")
     axes.locator_params(axis="x", integer=True)
@@ -122,6 +115,20 @@ def _draw_panel(axes: "Axes", title: str, curves: Curves, colours: dict[str, str
         legend = axes.legend(axes.lines[: len(names)], ["-"] * len(names), fontsize=8, title=more)
         for text, name in zip(legend.get_texts(), names, strict=True):
             text.set(text=_label(name or "all"), parse_math=False)
+
+
+def _thinned(points: list[tuple[int, float]]) -> Any:
+    """An array [points, 2]. A long curve keeps each part's extremes, so a spike still shows."""
+    import numpy as np
+
+    array = np.array(points, np.float64)
+    if len(array) <= _MAX_POINTS:
+        return array
+    kept = []
+    for part in np.array_split(array, _MAX_POINTS // 2):
+        extremes = sorted((part[:, 1].argmin(), part[:, 1].argmax()))
+        kept.append(part[extremes])
+    return np.concatenate(kept)
 
 
 def _label(name: str) -> str:

@@ -8,15 +8,19 @@ from functools import lru_cache
 from typing import Any
 
 _MATH_SECONDS = 5
-_FINAL_LINE = re.compile(r"(?:^|\s)####(?!#)(.+)")
+_FINAL_LINE = re.compile(r"(?:^|\s)####(?!#)(.+)")  # "#### 42", but no deeper Markdown heading
+# Text with a formula in \boxed, \( \), \[ \] or $ $.
 _DELIMITED = re.compile(r"\\boxed|(?<!\\)\\[(\[]|(?<!\\)\$.*(?<!\\)\$", re.DOTALL)
+# Such as "-$1,234.50."; the groups are the sign before the $, and the number.
 _PLAIN_NUMBER = re.compile(r"(-?)\$?(-?\d{1,3}(?:,\d{3})+(?:\.\d+)?|-?\d+(?:\.\d+)?)\.?")
 _SCIENTIFIC = re.compile(r"(-?\d+(?:\.\d+)?)[eE]([-+]?\d{1,3})")
 _EMPTY_BOX = re.compile(r"\\boxed\{\s*\}")
 
+# Such as "\boxed{B}" or "\boxed{\text{(B) Paris}}".
 _BOXED_CHOICE = (
     r"\\boxed\{\s*(?:\\(?:text|textbf|mathrm|mathbf)\{\s*)?\(?([A-Za-z])(?:\)?\s*\}|[).:]\s)"
 )
+# Such as "The answer is (b)" or "Option: B".
 # A bare "A" or "I" before a lower-case word is English, not a choice.
 _STATED_CHOICE = (
     r"(?i:answer|choice|option)\**(?:\s+is\b:?|\s*:)[\s*]*(?:(?i:option|choice)\s+)?"
@@ -24,6 +28,7 @@ _STATED_CHOICE = (
     r"|(?![AI] (?!because|since|as\b)[a-z]|I')([A-Z])\b|([a-z])[.*]*\s*$)"
 )
 _NAMED_CHOICE = re.compile(f"{_BOXED_CHOICE}|{_STATED_CHOICE}", re.MULTILINE)
+# Such as "B. Paris" or "**(b)**", at the very start.
 _LEADING_CHOICE = re.compile(r"[\s*]*\(?([A-Za-z])\**(?:[).:](?:[\s*.]|\Z)|[ \t]*(?:\r?\n|\Z))")
 
 
@@ -65,7 +70,10 @@ def choice_reward(completion: str, answer: str) -> float:
     """The last letter that is boxed or called the answer counts; failing that, a leading one."""
     named = list(_NAMED_CHOICE.finditer(completion))
     found = named[-1] if named else _LEADING_CHOICE.match(completion)
-    return float(found is not None and "".join(found.groups("")).upper() == answer)
+    if found is None:
+        return 0.0
+    letter = "".join(found.groups(""))  # only one of the groups has matched
+    return float(letter.upper() == answer)
 
 
 BUILT_IN = {"math": math_reward, "exact": exact_reward, "choice": choice_reward}

@@ -33,8 +33,8 @@ def scalars_event(step: int, numbers: Mapping[str, float]) -> bytes:
 
 
 def _encode_event(**fields: Any) -> bytes:
-    from tensorboard.compat.proto.event_pb2 import Event
-    from tensorboard.summary.writer.record_writer import RecordWriter
+    from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
+    from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
 
     encoded = io.BytesIO()
     RecordWriter(encoded).write(Event(wall_time=time.time(), **fields).SerializeToString())
