@@ -22,7 +22,8 @@ else:
 
 _READ_BYTES = 128 << 10
 _CHUNK_BYTES = 1 << 20
-_ZSTD_OPTIONS = {zstd.DecompressionParameter.window_log_max: 31}  # for `zstd --long=31`
+# For `zstd --long=31`.
+_ZSTD_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
 
 
 class Compression(NamedTuple):
