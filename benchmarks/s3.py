@@ -1,6 +1,6 @@
 """Loader and TokenDataset over S3: a local MinIO behind the tests' proxy, which counts and delays.
 
-    python benchmarks/s3.py [traffic] [waiting] [start] [bounds] [reader] [outage]
+    python benchmarks/s3.py [traffic] [rate] [waiting] [start] [bounds] [reader] [outage]
 
 Every rank is a new process with an empty cache. The server and the proxy share its cores.
 """
@@ -97,6 +97,20 @@ def traffic(bench):
             [shuffle, sources, steps, f"{fetched / (samples * 256 * 2):.3f}", samples / requests]
         )
     table(["shuffle", "sources", "steps", "bytes fetched / used", "samples a request"], rows)
+
+
+def rate(bench, steps=40):
+    """The full shuffle, one request a sample; a single rank, batch 256, L = 2048."""
+    stored = bench.recipe(1, "full")
+    made_up = bench.recipe(1, "full")
+    made_up["data"]["sources"]["a"]["path"] = f"{bench.bucket.url}/trillion"
+    bench.proxy.fault = _trillion_tokens
+    rows = []
+    for server, recipe in [("MinIO", stored), ("the proxy alone", made_up)]:
+        run = bench.rank(recipe, steps)
+        samples = (steps - 1) * 256
+        rows.append([server, round(samples / run["rest"]), round(run["cpu"] / samples * 1e6)])
+    table(["answered by", "samples a second", "the rank's CPU a sample, µs"], rows)
 
 
 def waiting(bench, seconds=20):
@@ -246,7 +260,9 @@ def outage(bench):
 
 
 def main(names):
-    parts = {part.__name__: part for part in (traffic, waiting, start, bounds, reader, outage)}
+    parts = {
+        part.__name__: part for part in (traffic, rate, waiting, start, bounds, reader, outage)
+    }
     if not parts.keys() >= set(names):
         sys.exit(__doc__)
     if not s3_server.find_minio():

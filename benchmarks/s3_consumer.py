@@ -14,6 +14,7 @@ def consume(recipe, steps, rank=0, world_size=1, tokens_a_second=None, state=Non
         loader.load_state_dict(state)
     tokens = next(loader)["tokens"].size
     first = time.perf_counter()
+    cpu_before = time.process_time()
     waited = early = 0.0
     for step in range(1, steps):
         if tokens_a_second:  # a late wake-up shortens the next sleep, but a wait does not
@@ -24,6 +25,7 @@ def consume(recipe, steps, rank=0, world_size=1, tokens_a_second=None, state=Non
         waited += time.perf_counter() - asked
         early = waited if step < 10 else early
     times = {"first": first - start, "waited": waited, "rest": time.perf_counter() - first}
+    times["cpu"] = time.process_time() - cpu_before
     return times | {"early": early, "later state": loader.state_dict(step=loader.step + 100_003)}
 
 

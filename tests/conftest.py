@@ -20,6 +20,9 @@ def pytest_configure(config):
     # A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     s3_server.isolate(os.environ, f"http://127.0.0.1:{nowhere.getsockname()[1]}")
+    if not os.environ.get("FEEDLINE_TEST_GPU"):
+        # The suite starts more ranks than a machine has GPUs, and pins a CPU's results.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ.pop("FEEDLINE_CACHE_SIZE", None)
     os.environ.update(
         FEEDLINE_CACHE_DIR=cache.name, FEEDLINE_S3_PATIENCE="30", HF_HUB_DISABLE_TELEMETRY="1"

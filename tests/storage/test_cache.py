@@ -42,7 +42,9 @@ def test_an_object_is_fetched_once_for_each_bucket_key_and_version(s3, object_st
         proxy.requests.clear()
         with Cache().fetch(blob) as file:
             assert file.read() == content
-        return len(proxy.requests)
+        methods = [request.method for request in proxy.requests]
+        assert methods in ([], ["HEAD", "GET"])  # the first asks for the checksum
+        return methods.count("GET")
 
     assert [fetch(s3, "x", b"one"), fetch(s3, "x", b"one")] == [1, 0]
     assert fetch(s3, "x", b"two") == fetch(s3, "y", b"two") == 1

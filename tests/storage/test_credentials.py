@@ -235,23 +235,22 @@ def test_a_bucket_in_another_region_is_followed_once(s3, proxy):
     assert [request.fault for request in proxy.requests] == [moved, None, None, None, None]
 
 
-def test_a_server_that_refuses_the_direct_get_is_left_to_boto3(s3, proxy):
+def test_a_server_that_admits_only_boto3_admits_our_gets(s3, proxy):
     def only_boto3(request):
         return None if "Boto3" in request.headers["user-agent"] else Answer(403, "AccessDenied")
 
     proxy.fault = only_boto3
     blob = storage.open_blob(s3.put("x", bytes(range(30))))
     assert b"".join(blob.read(n, 1) for n in range(30)) == bytes(range(30))
-    assert sum(bool(request.fault) for request in proxy.requests) < 10
+    assert not any(request.fault for request in proxy.requests)
 
 
-def test_a_burst_of_refusals_does_not_leave_the_run_to_boto3(s3, proxy, monkeypatch):
-    monkeypatch.setattr(s3_bucket, "_REST_SECONDS", 0)
+def test_a_burst_of_refusals_costs_one_more_request_each(s3, proxy):
     blob = storage.open_blob(s3.put("x", bytes(range(30))))
     for number in range(20):
         proxy.fault = first(1, Answer(403, "AccessDenied"))
         assert blob.read(number, 1) == bytes([number])
-    assert proxy.requests[-2].headers["user-agent"] == "feedline"
+    assert len(proxy.requests) == 1 + 2 * 20
 
 
 def test_https_trusts_only_the_named_authority(s3, tmp_path, monkeypatch, clock):

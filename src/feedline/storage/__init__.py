@@ -19,7 +19,7 @@ from feedline.storage.paths import (
     resolve,
     split_pattern,
 )
-from feedline.storage.store import NameFilter, store_of
+from feedline.storage.store import Listing, NameFilter, store_of
 
 __all__ = ["PathLike", "as_path", "is_bucket", "is_pattern", "join", "parent", "resolve"]
 
@@ -98,13 +98,19 @@ def list_blobs(folder: str, keep: NameFilter = lambda name: True) -> list[Blob]:
     return sorted(store_of(folder).list_blobs(folder, keep), key=lambda blob: blob.path)
 
 
-def glob_blobs(pattern: str, base: str | None = None) -> list[Blob]:
+def glob_listing(pattern: str, base: str | None = None) -> Listing:
     """The files that match, in code-point order. `*` stays inside a folder, and `**` does not.
 
     A relative pattern starts at the folder `base`, whose name is taken literally.
     """
     folder, patterns = split_pattern(pattern, base)
-    return sorted(store_of(folder).glob_blobs(folder, patterns), key=lambda blob: blob.path)
+    listing = store_of(folder).glob(folder, patterns)
+    listing.blobs.sort(key=lambda blob: blob.path)
+    return listing
+
+
+def glob_blobs(pattern: str, base: str | None = None) -> list[Blob]:
+    return glob_listing(pattern, base).blobs
 
 
 def glob(pattern: str, base: str | None = None) -> list[str]:

@@ -1,9 +1,9 @@
-"""A blob is one version of a named run of bytes: a read gives that version's bytes or an error."""
+"""A blob is one version of a file in any store: a read gives that version's bytes or an error."""
 
 import io
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Self
 
@@ -38,6 +38,10 @@ class Blob(ABC):
         for offset, target in zip(offsets, targets, strict=True):
             self.read_into(offset, memoryview(target).cast("B"))
 
+    def read_many(self, offsets: Sequence[int], length: int) -> list[bytes]:
+        """`length` bytes from each offset. A local file is opened once."""
+        return [self.read(offset, length) for offset in offsets]
+
     def stream(self, buffer_bytes: int = 1 << 20) -> io.BufferedReader:
         """A seekable file object, for libraries that want one."""
         return io.BufferedReader(_BlobFile(self), buffer_bytes)
@@ -49,6 +53,10 @@ class Blob(ABC):
     def map(self) -> "MappedFile | None":
         """The bytes in memory without a copy, or None where the store cannot map files."""
         return None
+
+    @abstractmethod
+    def download(self, descriptor: int) -> None:
+        """Copy all bytes to an open file, and verify them if the store keeps a checksum."""
 
     @abstractmethod
     def open_local(self, cache: "Cache") -> BinaryIO:
@@ -102,7 +110,8 @@ class _BlobFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max((0, self._position, self._blob.size)[whence] + offset, 0)
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._blob.size}
+        self._position = max(origins[whence] + offset, 0)
         return self._position
 
     def readinto(self, buffer: Any) -> int:

@@ -7,18 +7,17 @@ open or mapped keeps it, even if another evicts it.
 """
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import re
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import BinaryIO
 
 from feedline.errors import FeedlineError
-from feedline.storage import local
+from feedline.storage import locks
 from feedline.storage.blobs import Blob, file_error
 from feedline.storage.sizes import parse_bytes
+from feedline.threads import pause
 
 _OURS = re.compile(r"feedline-[0-9a-f]{40}\.(?:entry|(?P<reserved>\d+)\.part)")
 
@@ -40,7 +39,7 @@ class Cache:
     def fetch(self, blob: Blob) -> BinaryIO:
         """An open local copy of this version of the blob."""
         key = f"{blob.path}\0{blob.version}\0{blob.size}"
-        return self.get(key, blob.path, blob.size, lambda file: local.download(blob, file))
+        return self.get(key, blob.path, blob.size, blob.download)
 
     def find(self, key: str) -> BinaryIO | None:
         try:
@@ -60,29 +59,30 @@ class Cache:
                 f"{name} needs {size:,} bytes in the cache {self.folder}, whose limit is "
                 f"{self.limit_bytes:,}. Raise FEEDLINE_CACHE_SIZE."
             )
-        entry, part = self._path(key) + ".entry", f"{self._path(key)}.{size}.part"
+        part = f"{self._path(key)}.{size}.part"
         try:
             while True:
                 with self._locked():
                     if file := self._find_whole(key, size):
                         return file
-                    if not _is_being_written(part) and self._make_room(size):
-                        file = open(part, "x+b")  # noqa: SIM115
-                        fcntl.flock(file, fcntl.LOCK_EX)
+                    if not locks.is_locked(part) and self._make_room(size):
+                        part_lock = locks.wait_for_lock(part)
                         break
-                time.sleep(0.05)
-            return self._filled(file, fill, part, entry)
+                pause(0.05)
+        except (OSError, FeedlineError) as error:
+            raise self._folder_error(error) from None
+        try:
+            return self._fill(part_lock, fill, part, self._path(key) + ".entry")
         except OSError as error:
-            cause = file_error(self.folder, error)
-            raise FeedlineError(f"{cause} Set FEEDLINE_CACHE_DIR to another folder.") from None
+            raise self._folder_error(error) from None
 
-    def _filled(
-        self, file: BinaryIO, fill: Callable[[int], None], part: str, entry: str
+    def _fill(
+        self, part_lock: locks.FileLock, fill: Callable[[int], None], part: str, entry: str
     ) -> BinaryIO:
-        with file:
+        with part_lock:
             try:
-                fill(file.fileno())
-                os.fsync(file.fileno())
+                fill(part_lock.descriptor)
+                os.fsync(part_lock.descriptor)
                 with self._locked():
                     os.replace(part, entry)
                     return open(entry, "rb")
@@ -90,6 +90,10 @@ class Cache:
                 with self._locked(), contextlib.suppress(FileNotFoundError):
                     os.unlink(part)
                 raise
+
+    def _folder_error(self, error: Exception) -> FeedlineError:
+        cause = file_error(self.folder, error) if isinstance(error, OSError) else error
+        return FeedlineError(f"{cause} Set FEEDLINE_CACHE_DIR to another folder.")
 
     def _find_whole(self, key: str, size: int) -> BinaryIO | None:
         file = self.find(key)
@@ -102,16 +106,9 @@ class Cache:
         digest = hashlib.blake2b(os.fsencode(key), digest_size=20).hexdigest()
         return os.path.join(self.folder, f"feedline-{digest}")
 
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
+    def _locked(self) -> locks.Lock:
         """Held while names come and go, so that the limit holds; never during a download."""
-        os.makedirs(self.folder, exist_ok=True)
-        with open(os.path.join(self.folder, "feedline.lock"), "ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            try:
-                yield
-            finally:  # closing would not do: a child forked meanwhile shares the lock
-                fcntl.flock(lock, fcntl.LOCK_UN)
+        return locks.wait_for_lock(os.path.join(self.folder, "feedline.lock"))
 
     def _make_room(self, size: int) -> bool:
         """Evict the least recently used entries. False if fillings under way leave no room."""
@@ -121,7 +118,7 @@ class Cache:
                 continue
             if not ours["reserved"]:
                 entries.append(file)
-            elif _is_being_written(file.path):
+            elif locks.is_locked(file.path):
                 size += int(ours["reserved"])
             else:
                 os.unlink(file.path)
@@ -133,14 +130,3 @@ class Cache:
             else:
                 size += file.stat().st_size
         return True
-
-
-def _is_being_written(part: str) -> bool:
-    try:
-        with open(part, "rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except FileNotFoundError:
-        pass
-    return False

@@ -5,9 +5,7 @@ HF_HUB_OFFLINE. What we add is care about absence. A tokenizer without its confi
 tokens, so "the Hub could not be asked" must never pass for "there is no such file".
 """
 
-import os
 import re
-from dataclasses import dataclass
 
 from feedline.errors import FeedlineError, MissingFileError
 
@@ -15,15 +13,13 @@ from feedline.errors import FeedlineError, MissingFileError
 class HubUnreachableError(FeedlineError):
     """Neither the Hub nor its cache could say whether a file exists."""
 
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status  # of the server's answer; None if offline or without a connection
+
 
 class NoSuchRepositoryError(MissingFileError):
     """The Hub shows this user no repository of that name."""
-
-
-@dataclass(frozen=True)
-class FileList:
-    names: frozenset[str]
-    is_complete: bool  # False if the Hub could not be asked: `names` is what the cache holds
 
 
 def is_repository_name(name: str) -> bool:
@@ -45,34 +41,14 @@ def fetch(repository: str, file: str) -> str | None:
         _raise_if_refused(repository, error)
         if try_to_load_from_cache(repository, file) is _CACHED_NO_EXIST:
             return None
+        # The client wraps a failed request in advice of its own, which hides what happened.
+        cause = error.__cause__ or error
+        first_line = str(cause).strip().partition("\n")[0].rstrip(".") or type(cause).__name__
         raise HubUnreachableError(
             f'{file} of "{repository}" is not in the Hugging Face cache, and could not be fetched '
-            f"from the Hub ({_cause(error)}). Check the name, the network and HF_HUB_OFFLINE."
+            f"from the Hub ({first_line}). Check the name, the network and HF_HUB_OFFLINE.",
+            cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None,
         ) from None
-
-
-def list_files(repository: str) -> FileList:
-    """The repository's files. If the Hub cannot be asked, those in the cache, perhaps none."""
-    from huggingface_hub import list_repo_files
-
-    try:
-        return FileList(frozenset(list_repo_files(repository)), is_complete=True)
-    except Exception:  # also a refusal: `fetch` explains that, unless the cache has the file
-        return FileList(cached_files(repository), is_complete=False)
-
-
-def cached_files(repository: str) -> frozenset[str]:
-    """The files that the cache holds of the revision that it last saw. Asks no server."""
-    from huggingface_hub import constants
-
-    folder = os.path.join(constants.HF_HUB_CACHE, "--".join(["models", *repository.split("/")]))
-    try:
-        with open(os.path.join(folder, "refs", "main"), encoding="ascii") as file:
-            snapshot = os.path.join(folder, "snapshots", file.read().strip())
-    except OSError:
-        return frozenset()
-    paths = [os.path.join(root, name) for root, _, names in os.walk(snapshot) for name in names]
-    return frozenset(os.path.relpath(path, snapshot) for path in paths if os.path.isfile(path))
 
 
 def _raise_if_refused(repository: str, error: Exception) -> None:
@@ -88,9 +64,3 @@ def _raise_if_refused(repository: str, error: Exception) -> None:
             f'"{repository}" is neither a local path nor a model that Hugging Face shows you. '
             "For a private model set HF_TOKEN."
         ) from None
-
-
-def _cause(error: BaseException) -> str:
-    """The client wraps a failed request in advice of its own, which hides the status."""
-    error = error.__cause__ or error
-    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

@@ -65,11 +65,14 @@ def write_at(descriptor: int, offset: int, content: Any) -> int:
     view = view.cast("B") if view.nbytes else memoryview(b"")
     while len(view):
         count = os.pwrite(descriptor, view, offset)
-        view, offset = view[count:], offset + count
+        view = view[count:]
+        offset += count
     return offset
 
 
 def download(source: Blob, descriptor: int) -> None:
+    """Copy a blob to an open file, with several reads under way at a time."""
+
     def read(offset: int) -> bytes:
         return source.read(offset, min(_COPY_BYTES, source.size - offset))
 

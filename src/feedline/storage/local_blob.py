@@ -1,16 +1,18 @@
 """A local file as a blob. Each read opens it and checks that it has not changed."""
 
+import contextlib
 import dataclasses
 import os
 import stat
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, BinaryIO, Self
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Self
 
 import xxhash
 
 from feedline.errors import FeedlineError, warn
+from feedline.storage import local
 from feedline.storage.blobs import Blob, changed_error, file_error
 from feedline.storage.mapping import CannotMapError, MappedFile
 
@@ -24,12 +26,18 @@ _PROBE_BYTES = 4 << 10
 _PROBED_WHOLE_BYTES = 1 << 20
 
 
+class _FileState(NamedTuple):
+    inode: int
+    modified_ns: int
+    changed_ns: int
+
+
 @dataclass
 class _Probe:
     """A digest of a file's content, by which a `touch` is told from an overwrite."""
 
     digest: bytes
-    matched_at: tuple[int, int]  # the modification and change times when the file last had it
+    matched: _FileState  # when the file was last seen to have that content
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,10 @@ class LocalBlob(Blob):
         try:
             status = os.stat(path)
         except OSError as error:
+            if isinstance(error, FileNotFoundError) and os.path.islink(path):
+                raise FeedlineError(
+                    f"{path} is a link to {os.readlink(path)}, which does not exist."
+                ) from None
             raise file_error(path, error) from None
         if not stat.S_ISREG(status.st_mode):
             kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
@@ -55,10 +67,7 @@ class LocalBlob(Blob):
 
     def descriptor(self) -> int:
         """An open descriptor of this very version. The caller closes it."""
-        try:
-            descriptor = os.open(self.path, os.O_RDONLY)
-        except OSError as error:
-            raise file_error(self.path, error) from None
+        descriptor = self._open()
         try:
             self._verify(descriptor)
         except BaseException:
@@ -67,19 +76,25 @@ class LocalBlob(Blob):
         return descriptor
 
     def read_into(self, offset: int, target: memoryview) -> None:
+        self._check_range(offset, len(target))
         self.read_each([offset], [target])
 
     def read_each(self, offsets: Iterable[int], targets: Iterable[Any]) -> None:
-        descriptor = self.descriptor()
-        try:
+        with self._reading() as descriptor:
             for offset, target in zip(offsets, targets, strict=True):
-                count = os.preadv(descriptor, [target], offset) if offset >= 0 else 0
+                count = os.preadv(descriptor, [target], offset)
                 if count != target.nbytes:
                     self._read_remainder(descriptor, offset, memoryview(target).cast("B"), count)
-        except OSError as error:
-            raise file_error(self.path, error) from None
-        finally:
-            os.close(descriptor)
+
+    def read_many(self, offsets: Sequence[int], length: int) -> list[bytes]:
+        with self._reading() as descriptor:
+            contents = [os.pread(descriptor, length, offset) for offset in offsets]
+        if sum(map(len, contents)) != length * len(offsets):
+            return [self.read(offset, length) for offset in offsets]  # which goes on, or says why
+        return contents
+
+    def download(self, descriptor: int) -> None:
+        local.download(self, descriptor)
 
     def tolerating_touch(self) -> Self:
         """Remembers a digest of the content: of all of a small file, of 16 places in a large one.
@@ -89,7 +104,7 @@ class LocalBlob(Blob):
         if self.probe:
             return self
         with open(self.descriptor(), "rb") as file:
-            probe = _Probe(self._probe_digest(file.fileno()), _times(os.fstat(file.fileno())))
+            probe = _Probe(self._probe_digest(file.fileno()), _state(os.fstat(file.fileno())))
         return dataclasses.replace(self, probe=probe)
 
     def map(self) -> MappedFile | None:
@@ -120,14 +135,27 @@ class LocalBlob(Blob):
     def _map(self) -> MappedFile:
         return MappedFile(self.path, open(self.descriptor(), "rb"), self.size, self._verify)
 
-    def _read(self, offset: int, length: int) -> bytes:
-        descriptor = self.descriptor()
+    def _open(self) -> int:
         try:
-            content = os.pread(descriptor, length, offset)
+            return os.open(self.path, os.O_RDONLY)
+        except OSError as error:
+            raise file_error(self.path, error) from None
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[int]:
+        """The check comes after the reads, so that it also sees a change made during them."""
+        descriptor = self._open()
+        try:
+            yield descriptor
+            self._verify(descriptor)
         except OSError as error:
             raise file_error(self.path, error) from None
         finally:
             os.close(descriptor)
+
+    def _read(self, offset: int, length: int) -> bytes:
+        with self._reading() as descriptor:
+            content = os.pread(descriptor, length, offset)
         if not content:
             raise changed_error(self.path)
         return content + self.read(offset + len(content), length - len(content))
@@ -150,12 +178,12 @@ class LocalBlob(Blob):
             return
         if status.st_size != self.size:
             raise changed_error(self.path)
-        if _times(status) == self.probe.matched_at:
+        if _state(status) == self.probe.matched:
             return
         if self._probe_digest(descriptor) != self.probe.digest:
             raise changed_error(self.path)
-        was_modified = status.st_mtime_ns != self.probe.matched_at[0]
-        self.probe.matched_at = _times(status)
+        was_modified = status.st_mtime_ns != self.probe.matched.modified_ns
+        self.probe.matched = _state(status)
         if was_modified and self.size > _PROBED_WHOLE_BYTES:
             warn(
                 f"{self.path} got a new modification time while it was in use. Its size and "
@@ -192,5 +220,5 @@ def _version(status: os.stat_result) -> str:
     return f"{status.st_size}-{status.st_mtime_ns}"
 
 
-def _times(status: os.stat_result) -> tuple[int, int]:
-    return status.st_mtime_ns, status.st_ctime_ns
+def _state(status: os.stat_result) -> _FileState:
+    return _FileState(status.st_ino, status.st_mtime_ns, status.st_ctime_ns)

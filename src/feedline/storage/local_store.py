@@ -10,7 +10,7 @@ from feedline.errors import FeedlineError
 from feedline.storage import local, local_listing, locks
 from feedline.storage.blobs import Blob, file_error
 from feedline.storage.local_blob import LocalBlob
-from feedline.storage.store import NameFilter
+from feedline.storage.store import Listing, NameFilter
 
 
 class LocalStore:
@@ -42,9 +42,9 @@ class LocalStore:
     def list_blobs(self, folder: str, keep: NameFilter) -> list[Blob]:
         return [self.open_blob(path) for path in local_listing.files_below(folder, keep)]
 
-    def glob_blobs(self, folder: str, patterns: Sequence[str]) -> list[Blob]:
+    def glob(self, folder: str, patterns: Sequence[str]) -> Listing:
         paths = set(local_listing.matching_files(folder or ".", patterns))
-        return [self.open_blob(path) for path in paths]
+        return Listing([self.open_blob(path) for path in sorted(paths)])
 
     def write_bytes(self, path: str, content: bytes) -> None:
         with local.replacing(path) as descriptor:

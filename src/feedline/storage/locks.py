@@ -37,11 +37,11 @@ class Lock:
 
 
 class FileLock(Lock):
-    def __init__(self, path: str) -> None:
-        """Opens the file, and creates it if need be. Use `try_lock` or `wait_for_lock`."""
+    def __init__(self, path: str, flags: int = os.O_RDWR | os.O_CREAT) -> None:
+        """Only opens the file. Use `try_lock` or `wait_for_lock`."""
         self._path = path
         with _fork_guard:
-            self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+            self.descriptor = os.open(path, flags, 0o666)
             _open_locks.add(self)
 
     def release(self, *, remove: bool = False) -> None:
@@ -57,9 +57,9 @@ class FileLock(Lock):
                 _set_lock(self.descriptor, fcntl.F_UNLCK, wait=False)
             os.close(self.descriptor)
 
-    def _acquire(self, wait: bool) -> bool:
+    def _acquire(self, wait: bool, kind: int = fcntl.F_WRLCK) -> bool:
         try:
-            _set_lock(self.descriptor, fcntl.F_WRLCK, wait)
+            _set_lock(self.descriptor, kind, wait)
         except OSError as error:
             if error.errno in (errno.EAGAIN, errno.EACCES):
                 return False
@@ -86,6 +86,15 @@ def wait_for_lock(path: str) -> FileLock:
     lock = _lock(path, wait=True)
     assert lock is not None
     return lock
+
+
+def is_locked(path: str) -> bool:
+    """Whether someone holds the lock now. It needs only the right to read the file."""
+    try:
+        with FileLock(path, os.O_RDONLY) as probe:
+            return not probe._acquire(wait=False, kind=fcntl.F_RDLCK)
+    except FileNotFoundError:
+        return False
 
 
 def _lock(path: str, wait: bool) -> FileLock | None:

@@ -1,31 +1,33 @@
 """The one retry loop that all requests to S3 go through, and the words for what went wrong."""
 
+import http.client
 import logging
 import os
 import random
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import botocore.exceptions as boto_errors
 import botocore.parsers
 import urllib3
 
 from feedline.errors import FeedlineError, MissingFileError, printable, seconds_setting
-from feedline.storage.connections import BadReply
 from feedline.storage.s3_bucket import Bucket
+from feedline.storage.transport import BadReply
 from feedline.threads import pause
 
 T = TypeVar("T")
 
+# A change to one of these makes a new connection to the bucket.
 _SETTINGS = (
     "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE", "AWS_ACCESS_KEY_ID",
     "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_NO_SIGN_REQUEST", "AWS_CA_BUNDLE",
-    "FEEDLINE_S3_TIMEOUT",
+    "AWS_REGION", "AWS_DEFAULT_REGION", "FEEDLINE_S3_TIMEOUT", "FEEDLINE_S3_REQUESTER_PAYS",
 )  # fmt: skip
 _EXPIRED_CODES = {"ExpiredToken", "TokenRefreshRequired"}
-_PASSING_CODES = {
+_TRANSIENT_CODES = {
     "BadDigest", "ConditionalRequestConflict", "IncompleteBody", "InternalError",
     "OperationAborted", "RequestTimeout", "SlowDown", "Throttling",
 }  # fmt: skip
@@ -34,6 +36,7 @@ _NETWORK_ERRORS = (
     boto_errors.HTTPClientError,
     boto_errors.IncompleteReadError,
     urllib3.exceptions.HTTPError,
+    http.client.HTTPException,
     OSError,
 )
 _CAUSES: dict[str | int, str] = {
@@ -43,7 +46,10 @@ _CAUSES: dict[str | int, str] = {
     "RequestTimeTooSkewed": "this machine's clock is wrong",
     "InvalidObjectState": "the object is archived; restore it first",
     **dict.fromkeys(_EXPIRED_CODES, "the credentials have expired; renew them"),
-    403: "access denied; check the credentials and the bucket's policy",
+    403: (
+        "access denied; check the credentials and the bucket's policy, and for a requester-pays "
+        "bucket set FEEDLINE_S3_REQUESTER_PAYS=1"
+    ),
     404: "there is no such object",
     412: "another writer changed it",
 }
@@ -54,7 +60,7 @@ _jitter = random.SystemRandom()  # the global generator is the user's, and may b
 
 
 class Refusal(FeedlineError):
-    """S3's lasting no."""
+    """An S3 error that a retry will not cure."""
 
     def __init__(self, message: str, status: int = 0, code: str = "") -> None:
         super().__init__(message)
@@ -67,19 +73,25 @@ class MissingObject(Refusal, MissingFileError):
 
 
 class _Buckets:
-    """A forked child starts empty: it must not share its parent's sockets or locks."""
+    """This process's way to each bucket. A forked child must not use its parent's sockets."""
 
     def __init__(self) -> None:
-        self._start()
-        os.register_at_fork(after_in_child=self._start)
-
-    def _start(self) -> None:
         self._lock = threading.Lock()
         self._open: dict[tuple[str | None, ...], Bucket] = {}
+        self._inherited: list[Bucket] = []
         self.warned_at = -float("inf")
+        os.register_at_fork(after_in_child=self._start_afresh)
+
+    def _start_afresh(self) -> None:
+        # Freeing them would take locks that a thread of the parent may have held at the fork.
+        self._inherited += self._open.values()
+        self._open = {}
+        self._lock = threading.Lock()
 
     def get(self, name: str) -> Bucket:
         key = name, *map(os.environ.get, _SETTINGS)
+        if bucket := self._open.get(key):
+            return bucket
         with self._lock:
             if key not in self._open:
                 _patience_seconds()  # a bad value must not wait for the run's first fault
@@ -99,39 +111,53 @@ def _patience_seconds() -> float:
     return seconds_setting("FEEDLINE_S3_PATIENCE", 180)
 
 
-def split(path: str) -> tuple[str, str]:
+def split_path(path: str) -> tuple[str, str]:
+    """The bucket's name and the key."""
     bucket, _, key = path.removeprefix("s3://").partition("/")
     return bucket, key
 
 
-def request(path: str, action: Callable[[Bucket, str], T], seen_before: bool = False) -> T:
+def call(path: str, method: str, *, retry: bool = True, **arguments: Any) -> Any:
+    """A method of boto3's client, on the object at `path`."""
+
+    def action(bucket: Bucket, key: str) -> Any:
+        return getattr(bucket.client, method)(Bucket=bucket.name, Key=key, **arguments)
+
+    return request(path, action, retry=retry)
+
+
+def request(
+    path: str, action: Callable[[Bucket, str], T], *, seen_before: bool = False, retry: bool = True
+) -> T:
     """`action(bucket, key)`, tried again with backoff for as long as the fault may pass.
 
     An object that was `seen_before` gets the benefit of the doubt: a few tries after a 403 or 404,
     and all the patience for credentials that have expired or cannot be fetched.
     """
-    name, key = split(path)
-    tries = _Tries(path, seen_before)
+    name, key = split_path(path)
+    failures = _Failures(path, seen_before)
     while True:
         bucket = None
         try:
             bucket = _buckets.get(name)
             return action(bucket, key)
         except boto_errors.ClientError as error:
-            cause = tries.judge_answer(error, bucket)
+            cause = failures.judge_answer(error, bucket)
         except (BadReply, boto_errors.BotoCoreError, ValueError, *_NETWORK_ERRORS) as error:
-            cause = tries.judge_error(error, bucket)
+            cause = failures.judge_error(error, bucket)
         except botocore.parsers.ResponseParserError:  # its message quotes the reply, keys and all
             cause = "the reply could not be parsed"
         except RuntimeError as error:
             if "still expired" not in str(error):  # botocore has no class for this
                 raise
             cause = "the credentials had expired when they arrived; check this machine's clock"
-        tries.wait(cause)
+        if not retry:
+            raise FeedlineError(f"{path}: {cause}.")
+        failures.wait(cause)
 
 
-class _Tries:
-    """One request's failures. Each `judge` raises a lasting one, and describes a passing one."""
+class _Failures:
+    """One request's failures. A `judge` method raises a lasting one, and describes any other."""
 
     def __init__(self, path: str, seen_before: bool) -> None:
         self._path = path
@@ -144,7 +170,7 @@ class _Tries:
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         code = error.response.get("Error", {}).get("Code") or ""
         answer = printable(f"HTTP {status} {code if code != str(status) else ''}".strip())
-        if (status >= 500 and status != 501) or status in (408, 429) or code in _PASSING_CODES:
+        if (status >= 500 and status != 501) or status in (408, 429) or code in _TRANSIENT_CODES:
             return answer
         if self._may_relent(status, code, bucket):
             return answer
@@ -160,6 +186,7 @@ class _Tries:
         raise kind(f"{self._path}: {cause} ({answer}).", status, code) from None
 
     def _may_relent(self, status: int, code: str, bucket: Bucket | None) -> bool:
+        """Whether a refusal deserves another try, perhaps with credentials that are read anew."""
         self._refusals += 1
         expired = code in _EXPIRED_CODES
         if expired or status == 403:
@@ -170,17 +197,19 @@ class _Tries:
                 return True
         return self._seen_before and (expired or (status in (403, 404) and self._refusals < 5))
 
-    def judge_error(self, error: Exception, bucket: Bucket | None) -> str:
-        cause = printable(" ".join(str(error).split())) or type(error).__name__
+    def judge_error(self, error: BaseException, bucket: Bucket | None) -> str:
+        is_transient = isinstance(error, (BadReply, *_NETWORK_ERRORS)) or (
+            self._seen_before and isinstance(error, boto_errors.CredentialRetrievalError)
+        )
+        # urllib3 wraps the error that says what happened in ones that name its own objects.
+        while isinstance(error, urllib3.exceptions.HTTPError) and error.__cause__:
+            error = error.__cause__
+        cause = printable(" ".join(str(error).split()))[:500] or type(error).__name__
         if "Invalid header value" in cause:  # the rest of this message is the secret
             cause = "the credentials hold a line break. Remove it."
         elif "CERTIFICATE_VERIFY_FAILED" in cause:
             cause = f"{cause}. If the server has its own authority, name it in AWS_CA_BUNDLE."
-        elif getattr(error, "filename", None):  # a file of the user's, not the network
-            pass
-        elif isinstance(error, (BadReply, *_NETWORK_ERRORS)) or (
-            self._seen_before and isinstance(error, boto_errors.CredentialRetrievalError)
-        ):
+        elif is_transient and not getattr(error, "filename", None):  # that is a file of the user's
             return f"{cause} ({bucket.client.meta.endpoint_url})" if bucket else cause
         raise FeedlineError(f"{self._path}: {cause}") from None
 
@@ -196,6 +225,8 @@ class _Tries:
             )
         if now - self._failing_since > 3 and now - _buckets.warned_at > 30:
             _buckets.warned_at = now
-            _log.warning("%s: %s. Trying again for up to %g s.", self._path, cause, patience)
+            # Logged, because `-W error` would turn a warning into the end of the run.
+            path = printable(self._path)
+            _log.warning("%s: %s. Trying again for up to %g s.", path, cause, patience)
         pause(self._pause * _jitter.uniform(0.5, 1))
         self._pause = min(self._pause * 2, 4)

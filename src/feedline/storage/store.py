@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Protocol
 
 from feedline.storage.blobs import Blob
@@ -10,6 +11,20 @@ from feedline.storage.paths import S3_SCHEME
 
 # Gets a path relative to the folder that is listed. That of a folder ends with "/".
 NameFilter = Callable[[str], bool]
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The files that match a glob, and the folders that the search saw on its way."""
+
+    blobs: list[Blob]
+    listed_prefix: str | None = None  # the paths that begin with this were listed
+    folders: frozenset[str] = frozenset()
+
+    def may_have_folder(self, path: str) -> bool:
+        """False if there is surely no such folder beside a match, which saves asking for it."""
+        was_listed = self.listed_prefix is not None and path.startswith(self.listed_prefix)
+        return not was_listed or path in self.folders
 
 
 class Store(Protocol):
@@ -34,7 +49,7 @@ class Store(Protocol):
 
     def list_blobs(self, folder: str, keep: NameFilter) -> list[Blob]: ...
 
-    def glob_blobs(self, folder: str, patterns: Sequence[str]) -> list[Blob]: ...
+    def glob(self, folder: str, patterns: Sequence[str]) -> Listing: ...
 
     def write_bytes(self, path: str, content: bytes) -> None: ...
 

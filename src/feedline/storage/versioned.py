@@ -32,7 +32,10 @@ def convert_versioned(value: object, schema: type[T], newest: int, place: str) -
 
 
 def read_json(path: str) -> Any:
-    return decode_json(storage.read_bytes(path, limit=MAX_JSON_BYTES), path)
+    """Other people's files may have `MAX_JSON_BYTES`. What we saved, we load at any size."""
+    blob, start = storage.open_start(path, 1 << 20)
+    limit = blob.size if start.startswith(b'{"version":') else MAX_JSON_BYTES
+    return decode_json(storage.read_rest(blob, start, limit), path)
 
 
 def decode_json(content: bytes, path: str) -> Any:
