@@ -1,16 +1,21 @@
 """What can be checked of training on GPUs without one. tests/gpu has the rest."""
 
+import functools
 from types import SimpleNamespace
 
 import pytest
 import torch
-from support.operations import Counter, count_step
-from support.t5 import tiny_config
+from support.operations import Counter, count_step, random_batch
+from support.t5 import SEED, SHAPES, mean_loss, tiny_config, whole_network
 
 from feedline import FeedlineError
+from feedline.models.network import initial_value
 from feedline.ranks import Launch
 from feedline.ranks.gpus import check_own_gpu, claim_gpu
-from feedline.training.layout import BatchShape
+from feedline.ranks.world import World
+from feedline.recipe.training import ParallelTable, TrainTable
+from feedline.training.layout import BatchShape, plan_layout
+from feedline.training.learner import Learner
 
 
 @pytest.mark.parametrize("padded", [False, True])
@@ -24,6 +29,29 @@ def test_dropout_adds_few_operations_whatever_the_batch_size_and_nothing_waits(p
     assert plain.operations < small.operations <= 1.3 * plain.operations
     assert count(0.1, 256) == small
     assert small.waits_in_microbatches == plain.waits_in_microbatches == 0
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("positions", ["relative", "learned_absolute"])
+def test_the_code_for_gpus_gives_the_plain_gradients_when_a_cpu_runs_it(
+    monkeypatch, positions, padded
+):
+    config = tiny_config(positions, positions, (2, 2), cross_attention_bias=positions == "relative")
+    batch = random_batch(SHAPES, config.vocab_size, padded)
+    plain = whole_network(config)
+    loss = mean_loss(plain, batch, 0)
+    loss.backward()
+
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    layout = plan_layout(ParallelTable(microbatches=2), config, SHAPES)
+    train = TrainTable(steps=1, output_dir="unused", precision="fp64")
+    learner = Learner(config, layout, SHAPES, train, SEED, World())
+    learner.network.fill(functools.partial(initial_value, config, SEED))
+    assert learner.compute_gradients(batch, 0).loss == pytest.approx(loss.item(), abs=1e-12)
+    for name, parameter in learner.network.named_parameters():
+        torch.testing.assert_close(
+            parameter.grad, plain.get_parameter(name).grad, atol=1e-12, rtol=0
+        )
 
 
 def test_the_counter_sees_waits():

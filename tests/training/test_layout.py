@@ -4,23 +4,13 @@ import re
 import tomllib
 
 import pytest
-from support.t5 import tiny_config
+from support.t5 import T5_BASE, tiny_config
 
 from feedline import FeedlineError
-from feedline.models.config import Side, T5Config
 from feedline.recipe.training import ParallelTable, TrainTable
 from feedline.training.layout import BatchShape, plan_layout
 from feedline.training.optimizer import learning_rate
 
-BASE = T5Config(
-    vocab_size=32128,
-    d_model=768,
-    d_ff=3072,
-    heads=12,
-    d_head=64,
-    encoder=Side(12),
-    decoder=Side(12),
-)
 SHAPES = BatchShape(32, 512, 114)
 
 
@@ -56,7 +46,7 @@ def test_any_request_is_planned_soundly_or_refused_with_a_layout_that_works():
 
 def test_a_refusal_gives_the_cause_and_changes_no_more_than_it_must():
     with pytest.raises(FeedlineError) as refusal:
-        plan_layout(ParallelTable(pipeline=4, split_rank=3, microbatches=2), BASE, SHAPES)
+        plan_layout(ParallelTable(pipeline=4, split_rank=3, microbatches=2), T5_BASE, SHAPES)
     assert str(refusal.value) == (
         "[parallel]: 1f1b needs a microbatch for each of the 4 stages. This would work: "
         'pipeline = 4, split_rank = 3, data_parallel = 1, microbatches = 8, schedule = "1f1b"'
@@ -74,7 +64,7 @@ def test_the_chosen_split_follows_the_depths(layers, sizes):
 
 
 def test_the_stage_with_the_head_gets_fewer_layers():
-    layout = plan_layout(ParallelTable(pipeline=4, split_rank=1), BASE, BatchShape(8, 128, 128))
+    layout = plan_layout(ParallelTable(pipeline=4, split_rank=1), T5_BASE, BatchShape(8, 128, 128))
     assert len(layout.stages[-1]) < len(layout.stages[-2])
 
 
