@@ -1,13 +1,12 @@
 """The weights, policy, limits and skipped steps of a mix, checked and brought to one form."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import pairwise
 from typing import Any, Literal
 
-from feedline.errors import FeedlineError
+from feedline.errors import FeedlineError, warn
 from feedline.mixing.checks import (
     Weight,
     check_int,
@@ -125,9 +124,8 @@ def _warn_of_short_phases(phases: Phases, batch_size: int) -> None:
             due[source] += draws * weights[source] / total
     for name, count, target in zip(names, got, due, strict=True):
         if target - count > 2 + target / 50:
-            warnings.warn(
+            warn(
                 f'The schedule\'s phases are so short that rounding gives "{name}" {count:.0f} of '
                 f"its {target:.0f} draws. Make them longer, or use a policy that returns "
-                "context.share(weights), which carries remainders from step to step.",
-                stacklevel=5,
+                "context.share(weights), which carries remainders from step to step."
             )

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.loading.samples.mapping import MappedTokens, map_if_cached
 from feedline.loading.samples.protocol import Document
 from feedline.tokens.files import DatasetFiles
 from feedline.tokens.meta import NO_INPUT, Meta
@@ -23,6 +24,8 @@ class TokenStream(Protocol):
 
     def read_each(self, starts: Iterable[int], targets: Iterable[NDArray[Any]]) -> None:
         """Fill each target, an array of the stream's dtype, with the tokens from its start on."""
+
+    def map_if_cached(self) -> MappedTokens | None: ...
 
     def documents(self, start: int, stop: int) -> list[Document]:
         """The documents that hold any of these tokens."""
@@ -51,6 +54,9 @@ class MegatronStream:
     def read_each(self, starts: Iterable[int], targets: Iterable[NDArray[Any]]) -> None:
         width = self.dtype.itemsize
         self._files.bin.read_each([start * width for start in starts], targets)
+
+    def map_if_cached(self) -> MappedTokens | None:
+        return map_if_cached(self._files.bin, self.dtype)
 
     def documents(self, start: int, stop: int) -> list[Document]:
         prefix = self._files.prefix

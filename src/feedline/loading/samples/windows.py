@@ -6,15 +6,18 @@ files of a whole batch.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.loading.samples.mapping import MappedTokens
 from feedline.loading.samples.protocol import Decode, Document
 from feedline.loading.samples.token_streams import TokenStream
 from feedline.order.permutation import Ints
 
+MAX_MAPPED_FILES = 16  # each stays open
 _PREVIEW_TOKENS = 64
 
 
@@ -47,6 +50,7 @@ class Windows:
         self._source_starts = np.cumsum([0, *self._tokens])
         self._part_ends = np.cumsum([part.tokens for part in self._parts], dtype=np.int64)
         self._shifts = np.array([part.stop for part in self._parts], np.int64) - self._part_ends
+        self._last_starts = np.array([self._last_start(part) for part in self._parts], np.int64)
 
         self.sizes = [max(0, (tokens - length) // stride + 1) for tokens in self._tokens]
         self.sample_tokens: int | None = stride
@@ -63,27 +67,20 @@ class Windows:
         )
 
     def gather(self, source: Ints, sample: Ints) -> NDArray[Any]:
-        """(rows, length). No file stays open afterwards, so any number of files will do.
-
-        This reads and does not map. A mapping is quicker only for pages that were used before,
-        which in a first epoch none were, and it kills the process if the file is cut.
-        """
-        windows = np.empty((len(source), self._length), self._dtype)
+        """(rows, length)."""
         places = self._source_starts[source] + sample * self._stride
         part_numbers = self._part_ends.searchsorted(places, "right")
-        starts = (places + self._shifts[part_numbers]).tolist()
-        rows_by_part = defaultdict(list)
-        for row, number in enumerate(part_numbers.tolist()):
-            rows_by_part[number].append(row)
-        for number, rows in rows_by_part.items():
-            part = self._parts[number]
-            # A window that runs into the next part, or needs a wider dtype, takes the slow way.
-            last_start = part.stop - self._length if part.stream.dtype == self._dtype else -1
-            whole = [row for row in rows if starts[row] <= last_start]
-            part.stream.read_each([starts[row] for row in whole], [windows[row] for row in whole])
-            if len(whole) < len(rows):
-                for row in set(rows).difference(whole):
-                    windows[row] = self.read_consecutive(int(source[row]), int(sample[row]), 1)[0]
+        starts = places + self._shifts[part_numbers]
+        # Few windows run on into the next part. Those are put together one by one.
+        is_whole = starts <= self._last_starts[part_numbers]
+        if is_whole.all():
+            return self._read_whole(part_numbers.tolist(), starts.tolist())
+        windows = np.empty((len(source), self._length), self._dtype)
+        windows[is_whole] = self._read_whole(
+            part_numbers[is_whole].tolist(), starts[is_whole].tolist()
+        )
+        for row in np.flatnonzero(~is_whole):
+            windows[row] = self.read_consecutive(int(source[row]), int(sample[row]), 1)[0]
         return windows
 
     def read_consecutive(self, source: int, first: int, count: int) -> NDArray[Any]:
@@ -122,6 +119,51 @@ class Windows:
                     found.update(range(first, last + 1))
             tokens_before += part.tokens
         return sorted(found)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_mappings"}
+
+    def _last_start(self, part: Part) -> int:
+        """Up to where a window is a plain copy of the part's bytes. With another dtype, none is."""
+        return part.stop - self._length if part.stream.dtype == self._dtype else -1
+
+    @cached_property
+    def _mappings(self) -> list[MappedTokens] | None:
+        """Those of all parts, if they are few and in the page cache."""
+        if len(self._parts) > MAX_MAPPED_FILES:
+            return None
+        mappings = []
+        for part in self._parts:
+            if (mapping := part.stream.map_if_cached()) is None:
+                return None
+            mappings.append(mapping)
+        return mappings
+
+    def _read_whole(self, part_numbers: list[int], starts: list[int]) -> NDArray[Any]:
+        """Windows that each lie in one part, given by that part and their start in its stream."""
+        if self._mappings is not None:
+            return self._copy_whole(self._mappings, part_numbers, starts)
+        windows = np.empty((len(starts), self._length), self._dtype)
+        rows_by_part = defaultdict(list)
+        for row, number in enumerate(part_numbers):
+            rows_by_part[number].append(row)
+        for number, rows in rows_by_part.items():  # no file stays open, so any number will do
+            stream = self._parts[number].stream
+            stream.read_each([starts[row] for row in rows], [windows[row] for row in rows])
+        return windows
+
+    def _copy_whole(
+        self, mappings: list[MappedTokens], part_numbers: list[int], starts: list[int]
+    ) -> NDArray[Any]:
+        length = self._length
+        views = [
+            mappings[number].tokens[start : start + length]
+            for number, start in zip(part_numbers, starts, strict=True)
+        ]
+        for number in set(part_numbers):
+            mappings[number].check()
+        content = b"".join(views)
+        return np.ndarray((len(starts), length), self._dtype, content)
 
     def _spans(self, source: int, first: int, count: int) -> Iterator[Part]:
         """Where the tokens of `count` consecutive samples lie."""

@@ -1,0 +1,47 @@
+"""Copying windows straight out of the page cache, where a dataset already is there.
+
+That takes half the time of a system call for each window. For data on a disk or a network
+file system it would be slower, as a window takes two page faults in place of one read.
+"""
+
+import mmap
+import resource
+import secrets
+from typing import NamedTuple
+
+import numpy as np
+
+from feedline.storage.blobs import Blob
+
+_PROBED_PAGES = 16
+
+
+class MappedTokens(NamedTuple):
+    blob: Blob
+    tokens: memoryview
+
+    def check(self) -> None:
+        """Raise if the file is gone, overwritten or cut. Call it right before each copy.
+
+        A mapping shows an overwritten file's new bytes, and kills the process past a cut.
+        """
+        self.blob.read_each([], [])  # opens the file and checks it, as for any read
+
+
+def map_if_cached(blob: Blob, dtype: np.dtype[np.integer]) -> MappedTokens | None:
+    """None unless the file can be mapped, and pages picked at random are all in memory."""
+    mapped = blob.map()
+    if mapped is None or not isinstance(mapped.content, mmap.mmap):
+        return None
+    mapped.content.madvise(mmap.MADV_RANDOM)  # a page that is missing brings no others along
+    disk_reads = _major_page_faults()
+    for _ in range(_PROBED_PAGES):
+        # Other pages each time: those that an earlier process probed are cached for that reason.
+        mapped.content[secrets.randbelow(blob.size)]
+        if _major_page_faults() > disk_reads:
+            return None
+    return MappedTokens(blob, np.frombuffer(mapped.content, dtype).data)
+
+
+def _major_page_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_majflt
