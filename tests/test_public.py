@@ -151,3 +151,13 @@ feedline.Loader, feedline.Mixer, feedline.JsonlDataset, feedline.TokenDataset, f
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_star_import_needs_no_extra():
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["torch", "trl", "transformers", "safetensors"]))
+from feedline import *
+assert Loader and WeightedSampler and load_model and "MixerGRPOTrainer" not in dir()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

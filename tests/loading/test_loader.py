@@ -1,3 +1,4 @@
+import itertools
 import os
 import pickle
 import subprocess
@@ -18,6 +19,7 @@ from support.counting import (
 )
 
 from feedline import FeedlineError, Loader
+from feedline.loading.samples import mapping, windows
 
 SHUFFLES = [
     {"shuffle": "full"},
@@ -274,3 +276,51 @@ def test_ranks_must_be_given_under_a_launcher(counting, monkeypatch):
         monkeypatch.setenv(name, value)
     with pytest.raises(FeedlineError, match="Pass rank= and world_size="):
         Loader(counting())
+
+
+@pytest.fixture(params=["mapped", "read", "read ahead"])
+def way(request, monkeypatch):
+    """The recipe's keys for each way to get at local files. New files are in the page cache."""
+    if request.param == "read":
+        monkeypatch.setattr(windows, "MAX_MAPPED_FILES", 0)
+    return {"read_ahead": "1M"} if request.param == "read ahead" else {}
+
+
+@pytest.mark.parametrize("change", ["overwritten", "cut", "replaced under the same time"])
+def test_a_file_that_changes_under_a_running_loader_gives_an_error(counting, tmp_path, way, change):
+    loader, path = Loader(counting(**way)), tmp_path / "web.bin"
+    expected, before = take(Loader(counting()), 500), path.stat()
+    batches = take(loader, 1)
+    if change == "overwritten":
+        with path.open("r+b") as file:
+            file.write(bytes(before.st_size))
+    elif change == "cut":
+        os.truncate(path, 100)
+    else:
+        (tmp_path / "new").write_bytes(bytes(before.st_size))
+        os.utime(tmp_path / "new", ns=(before.st_atime_ns, before.st_mtime_ns))
+        os.replace(tmp_path / "new", path)
+    with pytest.raises(FeedlineError, match=r"web\.bin was changed or replaced"):
+        batches.extend(map(plain, itertools.islice(loader, 499)))
+    assert batches == expected[: len(batches)]
+
+
+def test_touch_and_pickling_leave_a_running_loader_its_batches(counting, tmp_path, way):
+    with Loader(counting(**way)) as loader:
+        batches = take(loader, 1)
+        for path in tmp_path.iterdir():
+            os.utime(path, (1, 1))
+        batches += take(loader, 99) + take(pickle.loads(pickle.dumps(loader)), 100)
+    assert batches == take(Loader(counting()), 200)
+    assert all(row == list(range(row[0], row[0] + 8)) for b in batches for row in b["tokens"])
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs Linux")
+@pytest.mark.parametrize("is_cached", [True, False])
+def test_only_files_in_the_page_cache_are_mapped(counting, tmp_path, monkeypatch, is_cached):
+    faults = itertools.repeat(0) if is_cached else itertools.count()
+    monkeypatch.setattr(mapping, "_major_page_faults", faults.__next__)
+    loader = Loader(counting())
+    next(loader)
+    with open("/proc/self/maps") as maps:
+        assert (f"{tmp_path}/web.bin" in maps.read()) == is_cached

@@ -2,6 +2,9 @@
 
 import json
 import pickle
+import re
+import signal
+import struct
 import subprocess
 import sys
 import threading
@@ -10,6 +13,7 @@ import tracemalloc
 from pathlib import Path
 
 import pytest
+from support.commands import run
 from support.counting import plain, resumed, take, write_counting
 from support.proxy import Answer, at_random
 from support.s3_server import KEY_ID, SECRET_KEY
@@ -191,7 +195,8 @@ def test_memory_stays_within_read_ahead(s3, tmp_path):
             blocks = tracemalloc.take_snapshot().statistics("filename")
         finally:
             tracemalloc.stop()
-    held = sum(block.size for block in blocks if "storage" in block.traceback[0].filename)
+    replies = re.compile("storage|http/client")  # where the bytes of a reply are allocated
+    held = sum(block.size for block in blocks if replies.search(block.traceback[0].filename))
     assert 1 << 20 < held < (4 << 20) * 1.05
 
 
@@ -240,5 +245,61 @@ def test_workers_take_over_from_a_parent_that_is_reading_ahead(recipes, proxy, s
 def test_a_workers_refusal_reaches_the_caller(recipes, s3):
     loader = Loader(recipes(**BLOCK)[1])
     s3.client.delete_object(Bucket=s3.name, Key="b.bin")
+    batches = iter(workers(loader.as_torch(), "fork"))
     with pytest.raises(FeedlineError, match=f"{s3.url}/b.bin: there is no such object"):
-        take(workers(loader.as_torch(), "fork"), 1)
+        next(batches)
+    batches._shutdown_workers()  # left to the garbage collector, each would take 5 s
+
+
+def test_a_glob_asks_for_a_manifest_only_where_the_listing_shows_a_folder(s3, proxy, tmp_path):
+    for shard in "abc":
+        write_counting(tmp_path / shard, [9])
+    s3.upload(tmp_path)
+    s3.put("b.meta/manifest.json", b"{")
+    with pytest.raises(FeedlineError, match=r"b\.meta/manifest\.json is not valid JSON"):
+        Loader({"data": {"seq_length": 8, "batch_size": 8, "blend": f"{s3.url}/*"}})
+    assert traffic(proxy, "manifest.json")[0] == 1
+
+
+@pytest.mark.parametrize("policy", [{}, {"policy": "reward"}], ids=["weights", "policy"])
+def test_no_read_is_tried_again_after_close(recipes, proxy, policy):
+    before = set(threading.enumerate())
+    loader = Loader(recipes(shuffle="full", **policy)[1])
+    next(loader)
+    proxy.fault = lambda request: Answer(503)
+
+    def interrupt_once_reads_fail():
+        while not any(request.fault for request in list(proxy.requests)):
+            time.sleep(0.01)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt), loader:
+        threading.Thread(target=interrupt_once_reads_fail).start()
+        until_it_fails(loader, [])
+    deadline = time.monotonic() + 15  # retries would go on for 30 s
+    while any("feedline" in thread.name for thread in set(threading.enumerate()) - before):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_the_split_costs_no_request_for_each_shard(s3, proxy, tmp_path):
+    write_counting(tmp_path / "x", [1, 2, 3] * 2000)
+    s3.upload(tmp_path)
+    data = {"seq_length": 2, "batch_size": 1, "blend": f"{s3.url}/x", "split": "969,30,1"}
+    for split, first_token in [("train", 0), ("valid", 11_628), ("test", 11_988)]:
+        proxy.requests.clear()
+        with Loader({"data": data | {"shuffle": "none"}}, split=split) as loader:
+            assert traffic(proxy, ".idx")[0] == 3  # its start, the last length, the last starts
+            assert next(loader)["tokens"][0, 0] == first_token
+
+
+def test_an_index_whose_documents_end_early_serves_alike_from_disk_and_s3(s3, tmp_path):
+    (tmp_path / "d.bin").write_bytes(struct.pack("<4H", 10, 11, 12, 13))
+    index = struct.pack("<QBQQ2i2q2q", 1, 8, 2, 2, 2, 2, 0, 4, 0, 1)
+    (tmp_path / "d.idx").write_bytes(b"MMIDIDX\0\0" + index)
+    (tmp_path / "r.toml").write_text('[data]\nseq_length = 3\nbatch_size = 1\nblend = "d"')
+    s3.upload(tmp_path)
+    for recipe in (f"{tmp_path}/r.toml", f"{s3.url}/r.toml"):
+        assert Loader(recipe).batch(0)["labels"].tolist() == [[11, 12, 13]]
+        [row] = json.loads(run("trace", recipe, "--step", 0, "--json").out)["rows"]
+        assert [entry["document"] for entry in row["documents"]] == [0, 1]

@@ -317,3 +317,28 @@ def test_the_end_token_comes_from_the_datasets(cli):
     assert not batch["loss_mask"].all()
     with pytest.raises(FeedlineError, match="end tokens differ"):
         Loader(recipe(BOTH, "eod_mask_loss = true\neod_id = 1"))
+
+
+def test_an_rl_run_is_searched_as_far_as_asked_and_gets_the_remarks(cli):
+    shutil.copytree(Path(__file__).parents[1] / "stored/rl_run", "run")
+    run = json.loads(Path("run/run.json").read_text())
+    run["tables"]["rl"].pop("policy", None)  # so that steps past the state are known
+    Path("run/run.json").write_text(json.dumps(run))
+    traces = [cli(f"trace run --step {step} --json") for step in range(15)]
+    assert "may not have reached step 14" in cli.errors
+    wanted = traces[0]["rows"][0]["documents"]
+    holding = [t["step"] for t in traces if any(row["documents"] == wanted for row in t["rows"])]
+    assert holding[-1] > 2
+    line = "--file {file} --line {line}".format(**wanted[0])
+    assert cli(f"trace run {line} --steps 15 --json")["steps"] == holding
+    assert "Searched steps 0 to 14" in cli.errors
+    cli("trace run --file a.jsonl --line 999")
+    assert "No training sample holds that line" in cli.errors
+
+
+def test_a_warning_escapes_the_name_of_a_source(cli):
+    name = '"\\u001b[31mred"'
+    steps = [f"{{step = {n}, weights = {{{name} = {1 + n % 2}, web = 99}}}}" for n in range(400)]
+    recipe({name: ("code", 1), "web": ("web", 99)}, f"schedule = [{','.join(steps)}]")
+    with pytest.warns(UserWarning, match=r'gives "\\x1b\[31mred"'):
+        cli("plan r.toml")

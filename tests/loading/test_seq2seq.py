@@ -1,5 +1,9 @@
 import json
+import os
 
+import pyarrow
+import pyarrow.feather
+import pyarrow.parquet
 import pytest
 import transformers
 from support.training import write_pairs, write_tokenizer
@@ -92,3 +96,31 @@ def test_a_bad_record_is_named_by_its_line(tmp_path, record, message):
     path = write(tmp_path, {"input": "w0", "target": 7}, record)
     with pytest.raises(FeedlineError, match=f"line 2: .*{message}"):
         next(loader_of(path))
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet", "arrow"])
+def test_tables_and_dotted_keys_give_the_same_rows(tmp_path, kind):
+    records = [{"pair": {"q": f"w{n}", "a": n}, "answer": f"w{n + 1}"} for n in range(4)]
+    path = write(tmp_path, *records)
+    if kind != "jsonl":
+        save = pyarrow.parquet.write_table if kind == "parquet" else pyarrow.feather.write_feather
+        save(pyarrow.Table.from_pylist(records), path := path.with_suffix(f".{kind}"))
+    batch = loader_of(path, source={"input_key": "pair.q", "target_key": "answer"}).batch(1)
+    assert batch["encoder_tokens"][:, :2].tolist() == [[5, 1], [6, 1]]
+    assert batch["labels"][:, :2].tolist() == [[6, 1], [7, 1]]
+    with pytest.raises(FeedlineError, match=r'no field "pair\.x".*pair\.q, pair\.a'):
+        loader_of(path, source={"input_key": "pair.x", "target_key": "answer"})
+    with pytest.raises(FeedlineError, match=r'no field "target".*answer'):
+        loader_of(path, source={"input_key": "pair.q"})
+
+
+def test_a_field_with_a_dot_in_its_name_comes_before_a_nested_one(tmp_path):
+    path = write(tmp_path, {"a.b": "w1", "a": {"b": "w2"}, "target": ""})
+    assert next(loader_of(path, source={"input_key": "a.b"}))["encoder_tokens"][0, 0] == 4
+
+
+def test_a_line_of_20_gb_is_refused(tmp_path):
+    (path := tmp_path / "pairs.jsonl").write_text('{"input": "' + "a" * 99)
+    os.truncate(path, 20 << 30)
+    with pytest.raises(FeedlineError, match=r"line 1: .*longer than"):
+        loader_of(path)

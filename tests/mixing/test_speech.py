@@ -1,4 +1,5 @@
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -226,3 +227,10 @@ def test_a_source_may_have_more_files_than_the_process_may_hold_open(tmp_path):
     )
     for _ in range(2):  # the second finds the line indexes that the first has left
         assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path) == b"200\n"
+
+
+def test_a_line_of_20_gb_is_refused(tmp_path):
+    (path := tmp_path / "m.json").write_text('{"text": "' + "a" * 99)
+    os.truncate(path, 20 << 30)
+    with pytest.raises(FeedlineError, match=r"line 1: .*longer than"):
+        audio_in(path)

@@ -3,7 +3,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from feedline.order.shares import lowest_terms, share_counts, shares_of
+from feedline.order.shares import draws_to_reach, lowest_terms, share_counts, shares_of
 
 
 def random_weights(rng):
@@ -46,3 +46,19 @@ def test_one_count_at_a_time_agrees_with_many_at_once_also_past_63_bits():
         weights = (0, *(rng.randint(1, top) for _ in range(9)))
         draws = [0, 1, *(rng.randint(0, top) for _ in range(20))]
         assert share_counts(weights, draws).tolist() == [shares_of(weights, n) for n in draws]
+
+
+def test_the_draws_to_reach_a_count_are_those_that_counting_finds():
+    rng = random.Random(0)
+    for _ in range(300):
+        weights = (rng.randint(1, 9), *rng.choices([0, 1, 2, 7, 50, 10**20], k=rng.randint(0, 6)))
+        targets = [rng.randint(-1, 30) for _ in weights]
+        draws = 0
+        while not any(
+            weight and count >= target
+            for weight, count, target in zip(
+                weights, shares_of(weights, draws), targets, strict=True
+            )
+        ):
+            draws += 1
+        assert draws_to_reach(weights, targets) == draws

@@ -57,7 +57,6 @@ class Loader:
         settings = ReadSettings(self.rank, self.world_size, limit_bytes)
         builder = BatchBuilder(opened) if split == "train" else PassBuilder(opened, limit)
         self._stream = BatchStream(builder, builder.new_mix(recipe), settings)
-        self._objective = opened.objective  # SHIM
 
     @property
     def step(self) -> int:

@@ -21,7 +21,7 @@ from feedline.mixing.state import SourceIdentity
 from feedline.recipe.data import SPLITS, DataSource, DataTable, SplitName
 from feedline.recipe.reading import Recipe
 from feedline.threads import map_all
-from feedline.tokens.files import find_prefixes, open_dataset_files
+from feedline.tokens.files import find_datasets, open_split_range
 from feedline.tokens.meta import Meta, open_meta
 
 _DATASETS_OPENED_AT_ONCE = 128
@@ -146,24 +146,23 @@ def _open_parts(
     """Each source's parts, and every `P.meta/`. What several sources name is opened once."""
     globs = list(dict.fromkeys(pattern.path for source in patterns for pattern in source))
     threads = _threads(map(recipe.resolve, globs), _DATASETS_OPENED_AT_ONCE)
-    found = map_all(partial(find_prefixes, base=recipe.folder), globs, threads)
+    found = map_all(partial(find_datasets, base=recipe.folder), globs, threads)
     prefixes = dict(zip(globs, found, strict=True))
+    may_have_meta = {prefix: may for matches in found for prefix, may in matches.items()}
+
+    def open_part(dataset: _Selection) -> tuple[Part, Meta | None]:
+        files, start, stop = open_split_range(dataset.path, dataset.low, dataset.high)
+        meta = open_meta(files) if may_have_meta[dataset.path] else None
+        return Part(MegatronStream(files, meta), start, stop), meta
+
     datasets = [
         [pattern._replace(path=prefix) for pattern in source for prefix in prefixes[pattern.path]]
         for source in patterns
     ]
     distinct = list(dict.fromkeys(dataset for source in datasets for dataset in source))
-    opened = dict(zip(distinct, map_all(_open_part, distinct, threads), strict=True))
+    opened = dict(zip(distinct, map_all(open_part, distinct, threads), strict=True))
     parts = [[opened[dataset][0] for dataset in source] for source in datasets]
     return parts, [meta for _, meta in opened.values() if meta]
-
-
-def _open_part(dataset: _Selection) -> tuple[Part, Meta | None]:
-    files = open_dataset_files(dataset.path)
-    start = files.token_offset(round(dataset.low * files.sequences))
-    stop = files.token_offset(round(dataset.high * files.sequences))
-    meta = open_meta(files)
-    return Part(MegatronStream(files, meta), start, stop), meta
 
 
 def _open_text_pairs(

@@ -3,7 +3,7 @@
 import glob
 import hashlib
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from feedline.tokens.layout import Column, IndexLayout, parse_layout
 
 _PROBE_BYTES = 4096
 _HEAD_BYTES = 16 << 10
+_MAX_TAIL_BYTES = 64 << 10  # to read so much more costs about as much as another request
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class DatasetFiles:
     layout: IndexLayout
     _idx_head: bytes = field(repr=False)
     _bin_head: bytes = field(repr=False)
+    _last_starts: bytes = field(default=b"", repr=False)  # the end of that column, while opening
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -88,6 +90,11 @@ class DatasetFiles:
         high = column.at(stop)
         if high <= len(self._idx_head):
             return np.frombuffer(self._idx_head[low:high], column.dtype)
+        held_from = self.layout.starts.end - len(self._last_starts)
+        if held_from <= low and high <= self.layout.starts.end:
+            return np.frombuffer(
+                self._last_starts[low - held_from : high - held_from], column.dtype
+            )
         return np.frombuffer(self.idx.read(low, high - low), column.dtype)
 
     def read_boundaries(self, start: int, stop: int) -> NDArray[np.int64]:
@@ -150,12 +157,21 @@ def find_prefixes(pattern: str, base: str | None = None, output: str | None = No
     A relative pattern starts at the folder `base`, whose name is taken literally. `output` is that
     of the job that asks, which the glob may match while it is unfinished.
     """
+    return list(find_datasets(pattern, base, output))
+
+
+def find_datasets(pattern: str, base: str | None, output: str | None = None) -> dict[str, bool]:
+    """As `find_prefixes`, and for each whether it may have a `P.meta/`.
+
+    False, where a bucket's listing shows that it has none, saves a request for each shard.
+    """
     path = storage.resolve(pattern, base)
     if not storage.is_pattern(pattern) or storage.exists(path + ".idx"):
-        return [as_prefix(path)]
+        return {as_prefix(path): True}
     stem = pattern[:-4] if pattern.endswith((".bin", ".idx")) else pattern
     # One listing finds the lone .bin files too, which must not be passed over in silence.
-    paths = storage.glob(stem + ".[bi][id][nx]", base)
+    listing = storage.glob_listing(stem + ".[bi][id][nx]", base)
+    paths = [blob.path for blob in listing.blobs]
     prefixes = sorted(path.removesuffix(".idx") for path in paths if path.endswith(".idx"))
     if not prefixes:
         wanted = storage.resolve(stem, base) + ".idx"
@@ -166,10 +182,35 @@ def find_prefixes(pattern: str, base: str | None = None, output: str | None = No
             f"{path} also matches {list_paths(unfinished)}: left out, for lack of a .idx. The job "
             "or the copy that writes it has not finished."
         )
-    return prefixes
+    return {prefix: listing.may_have_folder(prefix + ".meta") for prefix in prefixes}
 
 
 def open_dataset_files(prefix: str) -> DatasetFiles:
+    files = _open_unchecked(prefix)
+    files._check_fit()
+    return files
+
+
+def open_split_range(prefix: str, low: float, high: float) -> tuple[DatasetFiles, int, int]:
+    """A dataset, and the start and stop of its tokens between two fractions of its sequences.
+
+    A split's bounds usually lie near the end. The read that checks the end of the index then
+    finds them too, which counts where a source has thousands of shards.
+    """
+    files = _open_unchecked(prefix)
+    starts = files.layout.starts
+    first = round(low * files.sequences)
+    stop = round(high * files.sequences)
+    near_end = [n for n in (first, stop) if n and 0 < starts.end - starts.at(n) <= _MAX_TAIL_BYTES]
+    holding = files
+    if near_end:
+        last_starts = files.read(starts, near_end[0], starts.entries)
+        holding = replace(files, _last_starts=last_starts.tobytes())
+    holding._check_fit()
+    return files, holding.token_offset(first), holding.token_offset(stop)
+
+
+def _open_unchecked(prefix: str) -> DatasetFiles:
     prefix = storage.absolute(prefix)
     if storage.is_bucket(prefix):
         raise FeedlineError(f"{prefix} is a bucket. Name a dataset inside it.")
@@ -183,7 +224,7 @@ def open_dataset_files(prefix: str) -> DatasetFiles:
         ) from None
     layout = parse_layout(idx_head, idx.size, idx.path)
     bin_blob, bin_head = storage.open_start(prefix + ".bin", _PROBE_BYTES)
-    files = DatasetFiles(
+    return DatasetFiles(
         prefix=prefix,
         idx=idx.tolerating_touch(),
         bin=bin_blob.tolerating_touch(),
@@ -191,8 +232,6 @@ def open_dataset_files(prefix: str) -> DatasetFiles:
         _idx_head=idx_head,
         _bin_head=bin_head,
     )
-    files._check_fit()
-    return files
 
 
 def _hint(prefix: str) -> str:

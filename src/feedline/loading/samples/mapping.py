@@ -25,7 +25,7 @@ class MappedTokens(NamedTuple):
 
         A mapping shows an overwritten file's new bytes, and kills the process past a cut.
         """
-        self.blob.read_each([], [])  # opens the file and checks it, as for any read
+        self.blob.read_many([], 0)  # opens the file and checks it, as for any read
 
 
 def map_if_cached(blob: Blob, dtype: np.dtype[np.integer]) -> MappedTokens | None:

@@ -22,8 +22,8 @@ class TokenStream(Protocol):
 
     def read(self, start: int, stop: int) -> NDArray[Any]: ...
 
-    def read_each(self, starts: Iterable[int], targets: Iterable[NDArray[Any]]) -> None:
-        """Fill each target, an array of the stream's dtype, with the tokens from its start on."""
+    def read_many(self, starts: Iterable[int], length: int) -> list[bytes]:
+        """The bytes of `length` tokens from each start on. No file stays open."""
 
     def map_if_cached(self) -> MappedTokens | None: ...
 
@@ -51,9 +51,9 @@ class MegatronStream:
         content = self._files.bin.read(start * width, (stop - start) * width)
         return np.frombuffer(content, self.dtype)
 
-    def read_each(self, starts: Iterable[int], targets: Iterable[NDArray[Any]]) -> None:
+    def read_many(self, starts: Iterable[int], length: int) -> list[bytes]:
         width = self.dtype.itemsize
-        self._files.bin.read_each([start * width for start in starts], targets)
+        return self._files.bin.read_many([start * width for start in starts], length * width)
 
     def map_if_cached(self) -> MappedTokens | None:
         return map_if_cached(self._files.bin, self.dtype)

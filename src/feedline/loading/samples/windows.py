@@ -141,29 +141,35 @@ class Windows:
 
     def _read_whole(self, part_numbers: list[int], starts: list[int]) -> NDArray[Any]:
         """Windows that each lie in one part, given by that part and their start in its stream."""
-        if self._mappings is not None:
-            return self._copy_whole(self._mappings, part_numbers, starts)
-        windows = np.empty((len(starts), self._length), self._dtype)
+        if self._mappings is None:
+            content = self._read_files(part_numbers, starts)
+        else:
+            content = self._copy_mapped(self._mappings, part_numbers, starts)
+        return np.ndarray((len(starts), self._length), self._dtype, content)
+
+    def _read_files(self, part_numbers: list[int], starts: list[int]) -> bytes:
         rows_by_part = defaultdict(list)
         for row, number in enumerate(part_numbers):
             rows_by_part[number].append(row)
-        for number, rows in rows_by_part.items():  # no file stays open, so any number will do
-            stream = self._parts[number].stream
-            stream.read_each([starts[row] for row in rows], [windows[row] for row in rows])
-        return windows
+        windows = [b""] * len(starts)
+        for number, rows in rows_by_part.items():
+            found = self._parts[number].stream.read_many(
+                [starts[row] for row in rows], self._length
+            )
+            for row, window in zip(rows, found, strict=True):
+                windows[row] = window
+        return b"".join(windows)
 
-    def _copy_whole(
+    def _copy_mapped(
         self, mappings: list[MappedTokens], part_numbers: list[int], starts: list[int]
-    ) -> NDArray[Any]:
-        length = self._length
+    ) -> bytes:
         views = [
-            mappings[number].tokens[start : start + length]
+            mappings[number].tokens[start : start + self._length]
             for number, start in zip(part_numbers, starts, strict=True)
         ]
         for number in set(part_numbers):
             mappings[number].check()
-        content = b"".join(views)
-        return np.ndarray((len(starts), length), self._dtype, content)
+        return b"".join(views)
 
     def _spans(self, source: int, first: int, count: int) -> Iterator[Part]:
         """Where the tokens of `count` consecutive samples lie."""

@@ -1,1 +1,0 @@
-from feedline.loading.opening import NoSamplesError as NoSamplesError  # SHIM

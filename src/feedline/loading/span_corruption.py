@@ -1,1 +1,0 @@
-from feedline.loading.objectives.span_corruption import sentinel as sentinel  # SHIM
