@@ -99,6 +99,20 @@ def test_a_damaged_entry_never_gives_another_record(value):
             JsonlDataset("in.jsonl")[number]
 
 
+def test_touch_is_no_error_but_a_cut_of_the_file_or_of_its_mapped_index_is(monkeypatch):
+    monkeypatch.setattr(line_index, "_MAPPED_BYTES", 0)
+    Path("in.jsonl").write_bytes(jsonl(TEXTS))
+    held = JsonlDataset("in.jsonl")
+    mapped = JsonlDataset("in.jsonl")
+    os.utime("in.jsonl", (1, 1))
+    os.utime(INDEX, (1, 1))
+    assert list(held) == list(mapped) == RECORDS
+    for path, dataset in (INDEX, mapped), ("in.jsonl", held):
+        os.truncate(path, 10)
+        with pytest.raises(FeedlineError, match=f"{path} was changed or replaced"):
+            dataset[-1]
+
+
 def test_the_stored_index_is_used(monkeypatch):
     shutil.copytree(Path(__file__).parents[1] / "stored" / "dataset", "copy")
     monkeypatch.delattr(line_index, "scan")

@@ -103,6 +103,31 @@ def test_a_kill_at_any_point_is_resumed_and_never_shows_a_broken_output(commands
     assert resumed >= 5
 
 
+def test_tokens_that_went_straight_into_the_bin_survive_kills_and_other_ranks(corpus, tokenizer):
+    words = ["prepare", "corpus/a.jsonl", "corpus/d.jsonl", "--tokenizer", tokenizer]
+    assert launch([*words, "-o", "scratch/out", "--workers", 1], 2)[0] == [0, 0]
+    wanted = files_in("scratch")
+    assert unbroken(words) == wanted
+    words += ["-o", "two/out"]
+    receipts = "two/out.partial/*/tokenize-*.journal"
+    for kill_at, workers, ranks in (0, 1, 1), (9, 3, 2), (70, 2, 1):
+        shutil.rmtree("two", ignore_errors=True)
+        assert launch([*words, "--workers", workers], kill_at=kill_at, after=receipts)[0] == [-9]
+        assert os.path.getsize(*Path().glob("two/out.partial/*/dataset.bin"))
+        statuses, texts = launch([*words, "--workers", 4 - workers], ranks)
+        assert statuses == [0] * ranks, texts
+        assert files_in("two") == wanted, kill_at
+
+
+def test_tokens_that_were_lost_from_the_bin_are_never_published(corpus, tokenizer):
+    words = ["prepare", "corpus/a.jsonl", "--tokenizer", tokenizer, "--workers", 1]
+    launch([*words, "-o", "two/out"], kill_at=0, after="two/out.partial/*/write.ledger")
+    os.truncate(*Path().glob("two/out.partial/*/dataset.bin"), 10)
+    assert "was removed or cut" in refusal(*words, "-o", "two/out")
+    run(*words, "-o", "two/out")
+    assert files_in("two") == unbroken(words)
+
+
 def test_a_kill_while_replacing_shows_the_old_dataset_none_or_the_new(prepare, tokenizer):
     for name in ("old", "new"):
         Path(f"{name}.jsonl").write_bytes(jsonl([name]))

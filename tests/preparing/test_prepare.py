@@ -3,6 +3,7 @@ import json
 import os
 import random
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,8 @@ from support.commands import (
     sentences,
 )
 from tokenizers import Tokenizer
+
+from feedline.corpus.texts import TextReader
 
 
 def test_documents_origins_and_counts_are_those_of_the_input(prepare, corpus, expected):
@@ -41,6 +44,40 @@ def test_no_byte_depends_on_workers_memory_or_engine(prepare, corpus, order):
     prepare(corpus, *order, "--workers", 2, "--engine", "reference", output="c/out")
     assert files_in("a") == files_in("b") == files_in("c")
     assert os.listdir("temp") == []
+
+
+def test_blocks_that_outrun_a_slow_one_go_through_scratch_to_the_same_bytes(
+    prepare, corpus, monkeypatch
+):
+    prepare("corpus/a.jsonl", output="a/out")
+    read = TextReader.read
+
+    def first_block_waits(reader, block):
+        """Until the other worker has had to write some of its blocks to scratch."""
+        while block.file_range.start == 0 and not list(Path().glob("b/*/*.scratch/documents.*")):
+            time.sleep(0.01)
+        return read(reader, block)
+
+    monkeypatch.setattr(TextReader, "read", first_block_waits)
+    prepare("corpus/a.jsonl", "--workers", 2, output="b/out")
+    assert files_in("a") == files_in("b")
+
+
+def test_an_id_that_does_not_fit_the_dtype_is_refused(prepare):
+    spec = json.loads(vocabularies.gpt())
+    start = {"SpecialToken": {"id": "<s>", "type_id": 0}}
+    text = {"Sequence": {"id": "A", "type_id": 0}}
+    spec["post_processor"] = {
+        "type": "TemplateProcessing",
+        "single": [start, text],
+        "pair": [text, {"Sequence": {"id": "B", "type_id": 1}}],
+        "special_tokens": {"<s>": {"id": "<s>", "ids": [128_000], "tokens": ["<s>"]}},
+    }
+    Path("retrained.json").write_text(json.dumps(spec))
+    Path("in.jsonl").write_bytes(jsonl(["one"]))
+    message = prepare("in.jsonl", "--tokenizer", "retrained.json", call=refusal)
+    assert "128000" in message.replace(",", "")
+    assert not os.path.exists("out.idx")
 
 
 def test_shuffled_is_shuffle_and_then_prepare_with_the_first_origins(prepare, corpus):

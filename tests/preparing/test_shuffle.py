@@ -1,5 +1,6 @@
 import gzip
 import itertools
+import json
 import os
 import re
 import resource
@@ -14,6 +15,7 @@ from scipy.stats import chisquare
 from support.commands import refusal, run
 from support.small_blocks import FEEDLINE
 
+from feedline.errors import FeedlineWarning
 from feedline.jobs.items import Items, sort_order
 from feedline.jobs.sorting import Sorter
 from feedline.jobs.spool import Spool
@@ -140,6 +142,88 @@ def test_a_long_line_is_refused_with_its_place(files):
     assert "a, line 8: " in refusal("shuffle", "a", "-o", "out", "--max-record-size", "2K")
 
 
+TABLES = {
+    "a.csv": [b'%d,"say ""hi"", 5"" disk",a 3" one\r\n' % n for n in range(200)],
+    "b.csv.gz": [b"%d,plain,row\r\n" % n for n in range(150)],
+}
+HEADER = b"id,text,more\r\n"
+
+
+@pytest.mark.parametrize("names", [["a.csv"], [*TABLES]], ids=["mapped", "through scratch"])
+def test_a_header_stays_on_top_of_each_output_and_moves_no_row(names):
+    Path("a.csv").write_bytes(b"\xef\xbb\xbf\n" + HEADER + b"".join(TABLES["a.csv"]))
+    Path("b.csv.gz").write_bytes(gzip.compress(HEADER + b"".join(TABLES["b.csv.gz"])))
+    words = "shuffle", *names, "--seed", "5", "--workers", "2"
+    wanted = in_order([TABLES[name] for name in names], 5)
+    run(*words, "--header", "-o", "s/x.csv", "--shards", 3)
+    parts = [path.read_bytes() for path in sorted(Path("s").iterdir())]
+    assert [part[: len(HEADER)] for part in parts] == [HEADER] * 3
+    assert b"".join(part[len(HEADER) :] for part in parts) == wanted
+    assert subprocess.check_output([*FEEDLINE, *words, "--header"]) == HEADER + wanted
+    with pytest.warns(FeedlineWarning, match=r"a\.csv.* add --header"):
+        run(*words, "-o", "out")
+
+
+def test_headers_must_agree_and_one_alone_is_kept():
+    Path("a.tsv").write_text("id\ttext\n")
+    Path("b.tsv").write_text("text\tid\na\t1\n")
+    assert "need the same columns" in refusal("shuffle", "a.tsv", "b.tsv", "-o", "x", "--header")
+    for memory in ("4G", "1"):
+        run("shuffle", "a.tsv", "-o", "x", "--header", "--memory", memory)
+        assert Path("x").read_text() == "id\ttext\n"
+
+
+ROWS = [{"id": number, "text": "a b c"} for number in range(3000)]
+LINES = "".join(json.dumps(row) + "\n" for row in ROWS[:100])
+
+
+@pytest.mark.filterwarnings("ignore:The first line of")
+@pytest.mark.parametrize(
+    ("name", "content", "line"),
+    [
+        ("q.csv", "1,x\n" * 500 + '2,"first\n\nsecond"\n', 501),
+        ("q.csv", 'text\n"a ""b""\nc"\n', 2),
+        ("q.tsv", '1\tx\n2\t"first\nsecond"\n', 3),
+        ("array", json.dumps(ROWS[:2], indent=1), 1),
+        ("long array", json.dumps(ROWS, indent=1), 1),
+        ("rows", "[" + ",\n".join(map(json.dumps, ROWS)) + "]\n", 1),
+        ("joined.jsonl", LINES + json.dumps(ROWS[0], indent=1) + "\n", 101),
+    ],
+    ids=range(7),
+)
+def test_records_that_span_lines_are_refused_before_anything_is_replaced(name, content, line):
+    Path(name).write_text(content)
+    message = refusal("shuffle", name, "-o", name, "--workers", 1)
+    assert re.search(f"{name}, line {line}: .* spans several lines", message)
+    assert os.listdir() == [name]
+    assert Path(name).read_text() == content
+
+
+@pytest.mark.filterwarnings("ignore:The first line of")
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [
+        ("quotes.tsv", [b'1\t"Hello there.\n', b'2\tGoodbye."\n']),
+        ("quotes.txt", [b'"Hello,\n', b"{\n", b'there"\n']),
+        ("cut.jsonl", [b'{"a": 1,\n', b'{"a": 2}\n', b'{"a": 3}\n']),
+        ("arrays.jsonl", [b'["a"]\n', b'["b"]\n']),
+        ("zeros", [b"1\0name\n", b"2\0other\n"]),
+        ("zeros", [b"\0\0\0\0\n", b"a\n"]),
+    ],
+    ids=range(6),
+)
+def test_odd_lines_that_are_whole_records_are_shuffled_as_they_are(name, lines):
+    Path(name).write_bytes(b"".join(lines))
+    run("shuffle", name, "-o", "out", "--seed", 5)
+    assert Path("out").read_bytes() == in_order([lines], 5)
+
+
+def test_lines_may_end_in_a_carriage_return():
+    Path("mac").write_bytes(b"a\rb\rc\rd\r")
+    run("shuffle", "mac", "-o", "out", "--seed", 5)
+    assert Path("out").read_bytes() == in_order([[b"a\n", b"b\n", b"c\n", b"d\n"]], 5)
+
+
 def test_many_files_and_runs_need_few_descriptors():
     files = [[b"%d %b\n" % (number, b"x" * 1000)] for number in range(200)]
     for number, lines in enumerate(files):
@@ -180,7 +264,7 @@ def test_all_orders_are_equally_likely(folder, count, budget_bytes):
 @pytest.mark.parametrize("inputs", [["a"], ["a", "b"]], ids=["mapped", "through scratch"])
 def test_the_time_of_a_phase_includes_its_wait_for_the_disk(monkeypatch, inputs):
     for name in inputs:
-        Path(name).write_text("one\ntwo\n")
+        Path(name).write_text(f"one\n{name}\n")
     monkeypatch.setattr(local, "sync", lambda path, **_: time.sleep(0.2 * os.path.isfile(path)))
     report = run("shuffle", *inputs, "-o", "out", "--workers", 1).err
     assert float(re.search(r"Writing: .* in (\S+) s", report)[1]) >= 0.2

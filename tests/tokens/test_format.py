@@ -13,7 +13,9 @@ import torch
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 from support.commands import pair_bytes, refusal, run
 
-from feedline import FeedlineError, TokenDataset, TokenWriter
+from feedline import FeedlineError, Loader, TokenDataset, TokenWriter
+from feedline.tokens.files import open_dataset_files
+from feedline.tokens.search import documents_in
 
 DOCUMENTS = [[[1, 2, 3]], [], [[4], [5, 6]], [[]], [list(range(100))]]
 SEQUENCES = [sequence for document in DOCUMENTS for sequence in document]
@@ -130,6 +132,43 @@ def test_a_damaged_index_gives_the_right_tokens_or_a_refusal():
             except FeedlineError:
                 refused += 1
     assert refused > 500
+
+
+def test_sequences_after_the_document_table_are_one_last_document(s3):
+    builder = IndexedDatasetBuilder("open.bin", np.uint16)
+    builder.add_document(torch.tensor([1, 2]), [2])
+    builder.add_item(torch.tensor([3]))
+    builder.add_item(torch.tensor([4, 5]))
+    builder.finalize("open.idx")
+    for suffix in (".bin", ".idx"):
+        s3.put("open" + suffix, Path("open" + suffix).read_bytes())
+    for prefix in ("open", f"{s3.url}/open"):
+        recipe = {"seq_length": 4, "batch_size": 1, "blend": prefix}
+        with Loader({"data": recipe}) as loader:
+            assert next(loader)["tokens"].tolist() == [[1, 2, 3, 4]]
+        assert TokenDataset(prefix).document_indices.tolist() == [0, 1, 3]
+        assert documents_in(open_dataset_files(prefix), 1, 5) == [0, 1]
+        assert json.loads(run("inspect", prefix, "--json", "--document", 1).out)["ids"] == [3, 4, 5]
+        assert "last 2 of 3 sequences are in no document" in refusal("verify", prefix)
+        assert "They become one" in run("merge", prefix, "-o", "whole", "--workers", 1).err
+        assert IndexedDataset("whole").document_indices.tolist() == [0, 1, 3]
+
+
+@pytest.mark.parametrize("suffix", [".bin", ".idx"])
+@pytest.mark.parametrize("change", ["overwrite", "cut"])
+def test_a_file_that_changes_under_a_reader_is_an_error_but_touch_is_none(suffix, change):
+    write("data")
+    dataset = TokenDataset("data")
+    first = dataset[0]
+    lengths = dataset.sequence_lengths
+    path = Path("data" + suffix)
+    os.utime(path, (1, 1))
+    assert listed(dataset) == SEQUENCES
+    path.write_bytes(bytes(path.stat().st_size if change == "overwrite" else 0))
+    with pytest.raises(FeedlineError, match=f"data{suffix} was changed or replaced"):
+        dataset[4]
+    assert first.tolist() == SEQUENCES[0]
+    assert lengths.tolist() == list(map(len, SEQUENCES))
 
 
 def test_a_dataset_pickles_by_path_and_notices_other_content():

@@ -1,5 +1,6 @@
 """An input file, whose format is told by its content and not by its name."""
 
+import codecs
 import re
 from dataclasses import dataclass
 from typing import Literal
@@ -53,7 +54,8 @@ def _check_is_text(path: str, head: bytes) -> None:
     """A browser may unpack a download and keep its name. Other content means a damaged start."""
     if not head:
         raise FeedlineError(f"{path} is cut short: it has no bytes at all.")
-    if _BINARY.search(head[:100].decode(errors="replace")[:24]):
+    has_mark = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if not has_mark and _BINARY.search(head[:100].decode(errors="replace")[:24]):
         raise FeedlineError(
             f"{path} is damaged, or is not what its name says: it begins with {head[:8]!r}. "
             "Copy or download the file again."

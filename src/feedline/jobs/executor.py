@@ -72,14 +72,16 @@ class Executor:
         resumed_bytes: int = 0,
         workers: int | None = None,
         on_receipt: Callable[[R], None] = lambda receipt: None,
+        finish: Callable[[], Iterable[R]] | None = None,
         flush: Callable[[], None] = lambda: None,
     ) -> list[R]:
         """Run this rank's tasks while showing the progress of all, and return its receipts.
 
         `work` yields receipts for what it finishes. None, from `work` or among the `tasks`, is a
         heartbeat: it lets this rank poll the others. If `on_receipt` calls `group.request_stop`,
-        no rank starts another task. `flush` is called after the last task, so that the time that
-        is shown includes the wait for the disk.
+        no rank starts another task. After the last task each worker calls `finish`, for work that
+        it has held back. Then `flush` is called, so that the time that is shown includes the wait
+        for the disk.
         """
         group = self.group
         workers = workers or self.workers
@@ -96,7 +98,8 @@ class Executor:
 
         self.report.begin(title, total_bytes, resumed_bytes)
         try:
-            with contextlib.closing(run_tasks(work, until_stopped(), workers)) as results:
+            results = run_tasks(work, until_stopped(), workers, finish)
+            with contextlib.closing(results):
                 for receipt in results:
                     if receipt is not None:
                         receipts.append(receipt)

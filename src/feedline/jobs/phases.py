@@ -30,10 +30,12 @@ class Phase(Generic[R]):
         *,
         files: Callable[[R], Iterable[str]] = lambda receipt: (),
         should_stop: Callable[[R], bool] = lambda receipt: False,
+        finish: Callable[[], Iterable[R]] | None = None,
     ) -> list[R]:
         """Run this rank's tasks, and return the receipts of all ranks and attempts.
 
-        `files` names those that hold a receipt's work: they are synced before it is recorded.
+        `files` names those that hold a receipt's work: they are synced before it is recorded. See
+        `Executor.run` for the rest.
         """
         executor = self.job.executor
         journal = Journal(self.job.scratch, self.attempt, executor.group.rank)
@@ -51,6 +53,7 @@ class Phase(Generic[R]):
                 tasks,
                 resumed_bytes=sum(receipt.work_bytes for receipt in self.done),
                 on_receipt=record,
+                finish=finish,
                 flush=journal.close,
             )
         return self.done + executor.gather_lists(receipts)

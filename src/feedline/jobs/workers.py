@@ -37,26 +37,40 @@ def reuse_freed_memory() -> None:
 
 
 def run_tasks(
-    function: Callable[[Task], Iterable[Result | None]], tasks: Iterable[Task | None], workers: int
+    function: Callable[[Task], Iterable[Result | None]],
+    tasks: Iterable[Task | None],
+    workers: int,
+    finish: Callable[[], Iterable[Result]] | None = None,
 ) -> Generator[Result | None, None, None]:
     """Yield all results, in any order.
 
     None is a heartbeat, whether it is a task, a result or comes from waiting here. It gives the
-    caller a turn, in which to poll the other ranks or to stop.
+    caller a turn, in which to poll the other ranks or to stop. When all tasks are done, each
+    worker calls `finish`, which may give further results.
     """
+
+    def work(task: Task | None) -> Iterable[Result | None]:
+        """A worker gets None as its last task."""
+        if task is not None:
+            return function(task)
+        return finish() if finish else ()
+
     if workers == 1:
         for task in tasks:
-            yield from [None] if task is None else function(task)
+            yield from [None] if task is None else work(task)
+        yield from work(None)
         return
-    pool = _WorkerPool(function, workers)
+    pool = _WorkerPool(work, workers)
     try:
         for task in tasks:
             while task is not None and not pool.give(task):
                 yield from pool.collect(_BEAT_SECONDS)
             if task is None:
                 yield from pool.collect(0)
-        while pool.busy:
-            yield from pool.collect(_BEAT_SECONDS)
+        yield from pool.wait()
+        if finish:
+            pool.give_to_all(None)
+            yield from pool.wait()
     finally:
         pool.close()
 
@@ -66,21 +80,28 @@ class _WorkerPool:
         self._function = function
         self._size = size
         self._processes: dict[Any, Any] = {}  # by connection
-        self.busy: set[Any] = set()
+        self._busy: set[Any] = set()
 
     def give(self, task: object) -> bool:
         """Hand the task to an idle or a new worker. False if all are busy."""
-        if len(self.busy) == self._size:
+        if len(self._busy) == self._size:
             return False
-        connection = next(iter(self._processes.keys() - self.busy), None) or self._start()
-        self.busy.add(connection)
-        with contextlib.suppress(ConnectionError):  # `collect` reports a dead worker
-            connection.send(task)
+        connection = next(iter(self._processes.keys() - self._busy), None) or self._start()
+        self._send(connection, task)
         return True
+
+    def give_to_all(self, task: object) -> None:
+        for connection in self._processes:
+            self._send(connection, task)
+
+    def wait(self) -> Iterator[Any]:
+        """Collect until all workers are idle."""
+        while self._busy:
+            yield from self.collect(_BEAT_SECONDS)
 
     def collect(self, seconds: float) -> Iterator[Any]:
         """The results that come within that time, and then a heartbeat."""
-        for connection in wait(list(self.busy), seconds):
+        for connection in wait(list(self._busy), seconds):
             assert isinstance(connection, Connection)
             try:
                 kind, value = connection.recv()
@@ -89,7 +110,7 @@ class _WorkerPool:
             if kind == "error":
                 raise value
             if kind == "done":
-                self.busy.remove(connection)
+                self._busy.remove(connection)
             else:
                 yield value
         yield None
@@ -100,6 +121,11 @@ class _WorkerPool:
         for connection, process in self._processes.items():
             process.join()
             connection.close()
+
+    def _send(self, connection: Any, task: object) -> None:
+        self._busy.add(connection)
+        with contextlib.suppress(ConnectionError):  # `collect` reports a dead worker
+            connection.send(task)
 
     def _start(self) -> Any:
         context = multiprocessing.get_context("fork")

@@ -2,8 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -45,6 +45,8 @@ class DocumentRanges:
     span_bytes: int  # what one task should take
     start_of: Callable[[int], Position]  # a range
     read: Callable[[range], Iterable[Documents]]  # a span of ranges
+    # The ranges whose tokens are in the .bin already, with their checksums. `read` omits them.
+    in_place: Mapping[int, int] = field(default_factory=dict)
 
 
 class Assembly:
@@ -124,6 +126,9 @@ class Assembly:
             end = ranges.start_of(span.stop) if span.stop < len(ranges.ends) else ranges.total
             if position != end:
                 raise RuntimeError(f"Ranges {span} were to end at {end}, not at {position}.")
+            for number in span:
+                if number in ranges.in_place:
+                    hasher.checksums["tokens"][number - span.start] = ranges.in_place[number]
             write(self._checksums, CHECKSUMS.at(span.start), hasher.checksums)
 
     def _write_documents(self, write: _Write, documents: Documents, at: Position) -> None:

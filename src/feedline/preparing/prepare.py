@@ -17,7 +17,13 @@ from feedline.corpus.texts import TextReader
 from feedline.errors import InputError
 from feedline.jobs.executor import Executor
 from feedline.jobs.job import Job, identity_of, open_job
-from feedline.preparing.assembly import Assembly, DocumentRanges, dataset_bytes, span_bytes
+from feedline.preparing.assembly import (
+    Assembly,
+    DocumentRanges,
+    dataset_bytes,
+    span_bytes,
+    staged_prefix,
+)
 from feedline.preparing.segments import NumberedSegment, Segment, SegmentStore, number_segments
 from feedline.preparing.tokenize import Tokenizing, tokenize
 from feedline.reporting import Reporter
@@ -55,12 +61,13 @@ class Preparation:
 def prepare(executor: Executor, corpus: Corpus, prefix: str, plan: Preparation) -> Manifest:
     check_recordable(entry.path for entry in corpus.inputs)
     with open_job(executor, prefix, [prefix + ".idx"], _identity(corpus, plan)) as job:
+        in_place = _can_write_in_place(executor, corpus, plan)
         if not plan.count:
             least = executor.on_rank_zero(lambda: _least_bytes(corpus, plan.tokenizing))
-            job.check_space(output_bytes=least, scratch_bytes=least)
-        store = SegmentStore(job.scratch, plan.tokenizing.dtype)
+            job.check_space(output_bytes=least, scratch_bytes=0 if in_place else least)
+        store = SegmentStore(job.scratch, staged_prefix(job) + ".bin", plan.tokenizing.dtype)
         enough = None if plan.sort_keys else plan.count
-        segments = tokenize(job, corpus, plan.tokenizing, store, enough)
+        segments = tokenize(job, corpus, plan.tokenizing, store, enough, in_place)
         if enough:
             segments = _first_documents(segments, enough, store)
         numbered = number_segments(segments)
@@ -101,6 +108,13 @@ def _identity(corpus: Corpus, plan: Preparation) -> object:
         _tokenizer_info(plan),
         hashlib.blake2b(content).hexdigest(),
     )
+
+
+def _can_write_in_place(executor: Executor, corpus: Corpus, plan: Preparation) -> bool:
+    """Whether all blocks' tokens go into the `.bin` in input order, and one rank sees them all."""
+    if plan.sort_keys or plan.count or executor.group.size > 1:
+        return False
+    return all(entry.kind == "plain" for entry in corpus.inputs)
 
 
 def _tokenizer_info(plan: Preparation) -> TokenizerInfo | None:
@@ -160,6 +174,11 @@ def _in_input_order(
         span_bytes=span_bytes(executor, int(range_bytes.sum())),
         start_of=lambda number: Position(*starts[number].tolist()),
         read=read,
+        in_place={
+            number: entry.segment.in_place.checksum
+            for number, entry in enumerate(filled)
+            if entry.segment.in_place
+        },
     )
 
 

@@ -5,6 +5,7 @@ counts both from its own start, and `number_segments` adds what lies before it.
 """
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import msgspec
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from feedline.corpus.blocks import FileRange
 from feedline.jobs.journal import Receipt
 from feedline.jobs.spool import Address, Spool
+from feedline.tokens.checksums import tokens_checksum
 from feedline.tokens.documents import Documents, Position, columns_of
 
 _RECORD_NUMBER = np.dtype("<i4")
@@ -27,6 +29,13 @@ class Skipped(NamedTuple):
     cause: str
 
 
+class InPlace(NamedTuple):
+    """A segment's tokens that are in the `.bin` already."""
+
+    end: int  # the byte offset at which they end
+    checksum: int
+
+
 class Segment(Receipt, frozen=True):
     file_range: FileRange
     block: int  # its number in that range
@@ -34,10 +43,21 @@ class Segment(Receipt, frozen=True):
     records: int  # that were read, whether or not they became documents
     lines: int
     size: Position
-    address: Address  # of the documents
     skipped: int  # bad records
-    skipped_list: tuple[Address, int] | None  # where they are listed, and in how many bytes
     fault: Skipped | None  # the first bad record, if they are not skipped; the documents end there
+    # The store fills in the rest.
+    address: Address = Address("", 0)  # of the documents
+    skipped_list: tuple[Address, int] | None = None  # where they are listed, and in how many bytes
+    in_place: InPlace | None = None
+
+
+class TokenizedBlock(NamedTuple):
+    """A segment that is still in a worker's memory."""
+
+    segment: Segment
+    documents: Documents
+    records: NDArray[np.int64]  # the number of each document's record in the block
+    skipped: list[Skipped]
 
 
 class NumberedSegment(NamedTuple):
@@ -66,57 +86,67 @@ def number_segments(segments: Iterable[Segment]) -> list[NumberedSegment]:
 class SegmentStore:
     """Keeps each of a segment's columns, and then the number of each document's record."""
 
-    def __init__(self, folder: str, dtype: np.dtype[Any]) -> None:
+    def __init__(self, folder: str, bin_path: str, dtype: np.dtype[Any]) -> None:
+        self.bin_path = bin_path
         self.dtype = dtype
         self._documents = Spool(folder, "documents")
         self._skipped = Spool(folder, "skipped")
 
-    def write(self, documents: Documents, records: NDArray[np.int64]) -> Address:
-        columns = columns_of(self.dtype)
-        arrays = [documents.array(column).astype(column.dtype, copy=False) for column in columns]
-        return self._documents.append([*arrays, records.astype(_RECORD_NUMBER)])
+    def write(self, block: TokenizedBlock) -> Segment:
+        documents = block.documents
+        arrays = [documents.array(column) for column in documents.columns]
+        address = self._documents.append([*arrays, block.records.astype(_RECORD_NUMBER)])
+        skipped_list = None
+        if block.skipped:
+            content = np.frombuffer(msgspec.json.encode(block.skipped), np.uint8)
+            skipped_list = (self._skipped.append([content]), len(content))
+        return msgspec.structs.replace(block.segment, address=address, skipped_list=skipped_list)
+
+    def write_without_tokens(self, block: TokenizedBlock, end: int) -> Segment:
+        """For a block whose tokens have been written into the `.bin`, up to the offset `end`."""
+        tokens = block.documents.tokens
+        segment = self.write(block._replace(documents=replace(block.documents, tokens=tokens[:0])))
+        return msgspec.structs.replace(segment, in_place=InPlace(end, tokens_checksum(tokens)))
 
     def read(self, segment: Segment, lines_before: int = 0) -> tuple[Documents, NDArray[np.int64]]:
-        """The documents, and the number of each one's record in the block."""
+        """The documents, and the number of each one's record in the block.
+
+        Documents whose tokens are in place come without them.
+        """
         arrays = {}
         address = segment.address
         for column in columns_of(self.dtype):
-            array = self._documents.read(address, column.dtype, column.entries(segment.size))
-            arrays[column.name] = array
-            address = address.plus(array.nbytes)
+            is_left_out = column.name == "tokens" and segment.in_place
+            count = 0 if is_left_out else column.entries(segment.size)
+            arrays[column.name] = self._documents.read(address, column.dtype, count)
+            address = address.plus(count * column.dtype.itemsize)
         documents = Documents(**arrays)
         documents.origins["line"] += np.uint64(lines_before)
         records = self._documents.read(address, _RECORD_NUMBER, len(documents))
         return documents, records.astype(np.int64)
-
-    def write_skipped(self, skipped: list[Skipped]) -> tuple[Address, int] | None:
-        if not skipped:
-            return None
-        content = np.frombuffer(msgspec.json.encode(skipped), np.uint8)
-        return self._skipped.append([content]), len(content)
 
     def read_skipped(self, segment: Segment) -> list[Skipped]:
         if segment.skipped_list is None:
             return []
         address, size = segment.skipped_list
         content = self._skipped.read(address, np.uint8, size)
-        return msgspec.json.decode(content.data, type=list[Skipped])[: segment.skipped]
+        return msgspec.json.decode(content.data, type=list[Skipped])
 
     def shortened(self, segment: Segment, count: int) -> Segment:
         """The segment with its first `count` documents. Later records count as never read."""
         documents, records = self.read(segment)
         kept, _ = documents.split(count)
         last_record = int(records[count - 1])
-        return msgspec.structs.replace(
-            segment,
-            records=last_record + 1,
-            size=kept.size,
-            address=self.write(kept, records[:count]),
-            skipped=sum(bad.record < last_record for bad in self.read_skipped(segment)),
+        skipped = [bad for bad in self.read_skipped(segment) if bad.record < last_record]
+        shorter = msgspec.structs.replace(
+            segment, records=last_record + 1, size=kept.size, skipped=len(skipped)
         )
+        return self.write(TokenizedBlock(shorter, kept, records[:count], skipped))
 
     def files_of(self, segment: Segment) -> Iterator[str]:
         yield self._documents.path(segment.address)
+        if segment.in_place:
+            yield self.bin_path
         if segment.skipped_list:
             yield self._skipped.path(segment.skipped_list[0])
 

@@ -31,6 +31,7 @@ _SYNTAX_BY_SUFFIX: dict[str, _Syntax] = {
     ".txt": "text",
     ".text": "text",
 }
+_SAMPLE_BYTES = 1 << 20
 _QUOTED_CELL = rb'"(?:[^"]|"")*+'
 _CSV_CELL_LEFT_OPEN = re.compile(
     rb'(?:(?:%b"|(?!")[^,;\t]*+)[,;\t])*+%b' % (_QUOTED_CELL, _QUOTED_CELL)
@@ -103,7 +104,8 @@ def inspect_inputs(corpus: Corpus, with_header: bool) -> LineRecords:
 
 def _inspect(corpus: Corpus, file: int, with_header: bool) -> _File:
     path = corpus.inputs[file].path
-    start = _read_start(corpus, file)
+    # Of a long line, only a header is needed whole.
+    start = _read_start(corpus, file, corpus.max_record_bytes if with_header else _SAMPLE_BYTES)
     if _begins_with_json_of_several_lines(start):
         raise InputError(f"{path}, line 1: {_JSON_CAUSE}")
     lines = split_lines(start)
@@ -116,11 +118,11 @@ def _inspect(corpus: Corpus, file: int, with_header: bool) -> _File:
     return _File("text", first_line)
 
 
-def _read_start(corpus: Corpus, file: int) -> bytes:
+def _read_start(corpus: Corpus, file: int, limit_bytes: int) -> bytes:
     """Some whole lines, from the first small block that has one that is not blank."""
     entry = corpus.inputs[file]
     size = entry.blob.size
-    sample = replace(corpus, block_bytes=HEAD_BYTES)
+    sample = replace(corpus, block_bytes=HEAD_BYTES, max_record_bytes=limit_bytes)
     step = HEAD_BYTES if entry.kind == "plain" else size
     for start in range(0, size, step):
         stop = min(start + step, size)
@@ -131,7 +133,7 @@ def _read_start(corpus: Corpus, file: int) -> bytes:
 
 
 def _begins_with_json_of_several_lines(start: bytes) -> bool:
-    text = start[: 16 * HEAD_BYTES].decode(errors="replace").strip()
+    text = start[:_SAMPLE_BYTES].decode(errors="replace").strip()
     if not text.startswith(("[", "{")) or "\n" not in text:
         return False
     try:

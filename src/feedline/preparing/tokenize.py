@@ -15,7 +15,8 @@ from feedline.corpus.texts import TextReader, Texts
 from feedline.errors import InputError
 from feedline.jobs.job import Job
 from feedline.jobs.phases import open_phase
-from feedline.preparing.segments import Segment, SegmentStore, Skipped
+from feedline.preparing.in_place import InPlaceWriter, check_still_there
+from feedline.preparing.segments import Segment, SegmentStore, Skipped, TokenizedBlock
 from feedline.tokenizing.encoder import Encoded
 from feedline.tokens.documents import Documents
 from feedline.tokens.layout import misfit_id
@@ -34,15 +35,25 @@ class Tokenizing:
 
 
 def tokenize(
-    job: Job, corpus: Corpus, how: Tokenizing, store: SegmentStore, enough: int | None
+    job: Job,
+    corpus: Corpus,
+    how: Tokenizing,
+    store: SegmentStore,
+    enough: int | None,
+    in_place: bool,
 ) -> list[Segment]:
-    """All segments in input order or, given `enough` documents, those that it takes."""
+    """All segments in input order or, given `enough` documents, those that it takes.
+
+    With `in_place`, the workers write tokens straight into the `.bin` where they can.
+    """
     executor = job.executor
     reader = TextReader(corpus, how.key)
     file_ranges = executor.on_rank_zero(corpus.file_ranges)
     phase = open_phase(job, "tokenize", Segment)
     done = {(segment.file_range, segment.block) for segment in phase.done}
     prefix = _ContiguousPrefix(file_ranges, enough)
+    executor.on_rank_zero(lambda: check_still_there(store.bin_path, phase.done))
+    writer = InPlaceWriter(store, file_ranges, phase.done) if in_place else None
 
     def blocks_to_do(file_range: FileRange) -> Iterator[Block | None]:
         for block in corpus.blocks(file_range):
@@ -50,9 +61,12 @@ def tokenize(
 
     def work(task: FileRange | Block) -> Iterator[Segment | None]:
         for block in [task] if isinstance(task, Block) else blocks_to_do(task):
-            segment = _tokenize_block(block, reader.read(block), how, store) if block else None
-            yield segment
-            if segment and segment.fault:
+            yield None
+            if block is None:
+                continue
+            tokenized = _tokenize_block(block, reader.read(block), how)
+            yield from writer.add(tokenized) if writer else [store.write(tokenized)]
+            if tokenized.segment.fault:
                 return
 
     def should_stop(segment: Segment) -> bool:
@@ -69,7 +83,13 @@ def tokenize(
         my_ranges = executor.my_share(left)
     tasks = _tasks(corpus, my_ranges, blocks_to_do, executor.workers, in_order=bool(enough))
     segments = phase.run(
-        "Tokenizing", corpus.size, work, tasks, files=store.files_of, should_stop=should_stop
+        "Tokenizing",
+        corpus.size,
+        work,
+        tasks,
+        files=store.files_of,
+        should_stop=should_stop,
+        finish=writer.flush if writer else None,
     )
 
     for segment in segments:
@@ -145,7 +165,7 @@ class _ContiguousPrefix:
                 self._next_block += 1
 
 
-def _tokenize_block(block: Block, texts: Texts, how: Tokenizing, store: SegmentStore) -> Segment:
+def _tokenize_block(block: Block, texts: Texts, how: Tokenizing) -> TokenizedBlock:
     encoded = how.encode(texts)
     counts = encoded.counts
     records = np.arange(len(counts)) if how.keep_empty else np.flatnonzero(counts)
@@ -166,7 +186,7 @@ def _tokenize_block(block: Block, texts: Texts, how: Tokenizing, store: SegmentS
         skipped = []
         records = records[records < fault.record]
         documents, _ = documents.split(len(records))
-    return Segment(
+    segment = Segment(
         work_bytes=block.input_bytes,
         file_range=block.file_range,
         block=block.number,
@@ -174,11 +194,10 @@ def _tokenize_block(block: Block, texts: Texts, how: Tokenizing, store: SegmentS
         records=len(texts.counts),
         lines=texts.total_lines,
         size=documents.size,
-        address=store.write(documents, records),
         skipped=len(skipped),
-        skipped_list=store.write_skipped(skipped),
         fault=fault,
     )
+    return TokenizedBlock(segment, documents, records, skipped)
 
 
 def _checked_cast(ids: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -10,6 +10,11 @@ from feedline.tokens.documents import Documents
 from feedline.tokens.meta import CHECKSUMS
 
 
+def tokens_checksum(tokens: NDArray[Any]) -> int:
+    """What `RangeHasher` gives for a range with these tokens."""
+    return xxhash.xxh3_64_intdigest(np.ascontiguousarray(tokens).data)
+
+
 class RangeHasher:
     """Hashes consecutive ranges of documents, which may be fed in batches of any size.
 

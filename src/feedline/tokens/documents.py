@@ -61,7 +61,8 @@ class Documents:
 
     @property
     def size(self) -> Position:
-        return Position(len(self.counts), len(self.lengths), len(self.tokens))
+        """By the lengths, so it also holds where `tokens` was left empty to save reading them."""
+        return Position(len(self.counts), len(self.lengths), int(self.lengths.sum()))
 
     @property
     def columns(self) -> list[DocumentColumn]:
