@@ -1,12 +1,15 @@
-"""How a command ends when its output has nowhere to go, or its extra is missing."""
+"""How a command ends when its output has nowhere to go, its extra is missing, or it is stopped."""
 
 import os
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 from support.commands import FEEDLINE
+from support.proxy import Answer
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -53,3 +56,37 @@ def test_without_torch_a_command_says_what_to_install(words, ranks, tmp_path):
     assert done.returncode == 1
     assert done.stderr.startswith("feedline: ")
     assert done.stderr.endswith('pip install ".[train]"\n')
+
+
+@pytest.mark.parametrize("fault", [Answer(503, "SlowDown"), "stall"], ids=["refusing", "silent"])
+def test_ctrl_c_ends_the_opening_of_inputs_in_an_outage(s3, proxy, monkeypatch, fault):
+    for number in range(3):
+        s3.put(f"raw/{number}.jsonl", b"{}\n")
+    monkeypatch.setenv("FEEDLINE_S3_PATIENCE", "3600")
+    monkeypatch.setenv("FEEDLINE_S3_TIMEOUT", "3600")
+    proxy.fault = lambda request: fault if request.path.endswith(".jsonl") else None
+    with subprocess.Popen([*FEEDLINE, "shuffle", f"{s3.url}/raw/"]) as process:
+        try:
+            while not any(sent.fault for sent in proxy.requests) and process.poll() is None:
+                time.sleep(0.02)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(timeout=30) == 130
+        finally:
+            process.kill()
+
+
+def test_users_text_in_a_warning_or_an_error_stays_text():
+    code = r"""
+from feedline import cli, errors
+def run():
+    errors.warn("odd \x1b[31m\nname")
+    raise errors.FeedlineError("x\nWrote \x1b[2J")
+cli._run = run
+cli.main()
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stderr.splitlines() == [
+        r"Warning: odd \x1b[31m\nname",
+        "feedline: x",
+        r"  Wrote \x1b[2J",
+    ]

@@ -6,7 +6,7 @@ import pytest
 from support.counting import write_index
 
 from feedline import FeedlineError
-from feedline.storage.blobs import LocalBlob
+from feedline.storage.local_blob import LocalBlob
 from feedline.tokens import search
 from feedline.tokens.files import open_dataset_files
 

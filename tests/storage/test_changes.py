@@ -61,7 +61,7 @@ def test_a_touch_stops_nothing_and_is_mentioned_once_if_in_doubt(tmp_path, size,
     path.touch()
     mapped.check()
     assert blob.read_many([0, 5000], 10) == [content[:10], content[5000:5010]]
-    assert [warning.category for warning in recwarn] == [FeedlineWarning] * (size > 1 << 20)
+    assert [warning.category for warning in recwarn] == [FeedlineWarning] * (size == SIZES[1])
 
 
 def test_a_stale_stat_does_not_pass_for_a_replaced_file(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Credentials, region, endpoint and trust come from where AWS users keep them."""
 
+import contextlib
 import datetime
 import json
 import logging
@@ -7,6 +8,7 @@ import pickle
 import re
 import socket
 import ssl
+import threading
 import traceback
 
 import pytest
@@ -266,3 +268,37 @@ def test_https_trusts_only_the_named_authority(s3, tmp_path, monkeypatch, clock)
         monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "ca.pem"))
         storage.write_bytes(f"{s3.url}/x", b"content")
         assert storage.read_bytes(f"{s3.url}/x") == b"content"
+
+
+def _tunnel(listener, heads, port):
+    """Serve one CONNECT, always to `port` on this machine."""
+
+    def relay(source, target):
+        with contextlib.suppress(OSError):
+            while content := source.recv(1 << 16):
+                target.sendall(content)
+
+    with listener.accept()[0] as client, socket.create_connection(("127.0.0.1", port)) as server:
+        heads.append(client.recv(4096).decode())
+        client.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+        threading.Thread(target=relay, args=(client, server), daemon=True).start()
+        relay(server, client)
+
+
+def test_https_goes_through_the_environments_proxy(s3, tmp_path, monkeypatch):
+    authority, tls, heads = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), []
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    path = s3.put("x", b"content")
+    with Proxy(s3.endpoint, tls=tls) as server, socket.create_server(("127.0.0.1", 0)) as listener:
+        port = int(server.endpoint.rpartition(":")[2])
+        threading.Thread(target=_tunnel, args=(listener, heads, port), daemon=True).start()
+        monkeypatch.setenv("https_proxy", f"http://me:word@127.0.0.1:{listener.getsockname()[1]}")
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name)
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.endpoint)
+        monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "ca.pem"))
+        assert [storage.read_bytes(path), storage.read_bytes(path)] == [b"content"] * 2
+    assert heads[0].startswith(f"CONNECT 127.0.0.1:{port} ")
+    assert "Proxy-Authorization: Basic bWU6d29yZA==" in heads[0]
+    assert not any("proxy-authorization" in request.headers for request in server.requests)

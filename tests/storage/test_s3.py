@@ -9,6 +9,7 @@ import pytest
 
 from feedline import FeedlineError, storage
 from feedline.storage import s3 as objects
+from feedline.storage.local_folders import local_copy, working_folder
 
 CONTENT = random.Random(0).randbytes(300_000)
 ODD_KEYS = [
@@ -148,3 +149,25 @@ def test_forked_children_do_not_share_the_parents_connection(s3):
 def test_a_bad_path_is_refused_with_its_cause(s3, path, message):
     with pytest.raises(FeedlineError, match=message):
         storage.read_bytes(storage.as_path(path))
+
+
+def test_a_staged_file_appears_whole_or_not_at_all(folder):
+    storage.write_bytes(f"{folder}/x", b"old")
+    with pytest.raises(KeyError), storage.staged(f"{folder}/x") as staged:
+        Path(staged).write_bytes(b"half")
+        raise KeyError
+    assert storage.read_bytes(f"{folder}/x") == b"old"
+    with storage.staged(f"{folder}/x") as staged:
+        Path(staged).write_bytes(b"new")
+    assert storage.read_bytes(f"{folder}/x") == b"new"
+    assert len(storage.list_blobs(folder)) == 1
+
+
+def test_a_working_folder_reaches_its_target_and_a_local_copy_comes_back(folder):
+    with working_folder(folder) as working:
+        storage.write_bytes(f"{working.local}/step/a", b"content")
+        working.publish("step")
+        working.discard("step")
+    with local_copy(folder) as copy:
+        assert Path(copy, "step/a").read_bytes() == b"content"
+    assert storage.read_bytes(f"{folder}/step/a") == b"content"

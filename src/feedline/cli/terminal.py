@@ -33,4 +33,4 @@ def show_warnings_plainly() -> None:
             return f"Warning: {message}\n"  # `warn` has escaped it
         return usual(message, category, *place, **more)
 
-    warnings.formatwarning = format_warning  # type: ignore[assignment]
+    warnings.formatwarning = format_warning

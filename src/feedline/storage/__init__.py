@@ -24,10 +24,6 @@ from feedline.storage.store import Listing, NameFilter, store_of
 __all__ = ["PathLike", "as_path", "is_bucket", "is_pattern", "join", "parent", "resolve"]
 
 
-def is_remote(path: str) -> bool:  # SHIM
-    return path.startswith("s3://")
-
-
 def absolute(path: str) -> str:
     return store_of(path).absolute(path)
 

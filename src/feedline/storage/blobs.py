@@ -120,11 +120,3 @@ class _BlobFile(io.RawIOBase):
             self._blob.read_into(self._position, target)
         self._position += len(target)
         return len(target)
-
-
-def __getattr__(name: str) -> Any:  # SHIM
-    if name != "LocalBlob":
-        raise AttributeError(name)
-    from feedline.storage.local_blob import LocalBlob
-
-    return LocalBlob

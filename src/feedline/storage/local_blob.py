@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 
 _STAMP_HASHED_BYTES = 16 << 20
 _CLOCK_TICK_SECONDS = 1.1  # of the coarsest file systems in use on clusters
-_PROBES = 16
+_PROBES = 3  # on a network file system, each is a wait for each shard that is opened
 _PROBE_BYTES = 4 << 10
-_PROBED_WHOLE_BYTES = 1 << 20
+_PROBED_WHOLE_BYTES = 256 << 10
 
 
 class _FileState(NamedTuple):
@@ -65,16 +65,6 @@ class LocalBlob(Blob):
         status = _fresh_status(path) or status
         return cls(path, status.st_size, _version(status), status.st_ctime_ns)
 
-    def descriptor(self) -> int:
-        """An open descriptor of this very version. The caller closes it."""
-        descriptor = self._open()
-        try:
-            self._verify(descriptor)
-        except BaseException:
-            os.close(descriptor)
-            raise
-        return descriptor
-
     def read_into(self, offset: int, target: memoryview) -> None:
         self._check_range(offset, len(target))
         self.read_each([offset], [target])
@@ -97,13 +87,13 @@ class LocalBlob(Blob):
         local.download(self, descriptor)
 
     def tolerating_touch(self) -> Self:
-        """Remembers a digest of the content: of all of a small file, of 16 places in a large one.
+        """Remembers a digest of all of a small file, or of a few places in a large one.
 
         When the file's times change, the digest decides whether the content did.
         """
         if self.probe:
             return self
-        with open(self.descriptor(), "rb") as file:
+        with open(self._open_verified(), "rb") as file:
             probe = _Probe(self._probe_digest(file.fileno()), _state(os.fstat(file.fileno())))
         return dataclasses.replace(self, probe=probe)
 
@@ -114,7 +104,7 @@ class LocalBlob(Blob):
             return None
 
     def open_local(self, cache: "Cache") -> BinaryIO:
-        return open(self.descriptor(), "rb")
+        return open(self._open_verified(), "rb")
 
     def map_local(self, cache: "Cache") -> MappedFile:
         return self._map()
@@ -133,13 +123,23 @@ class LocalBlob(Blob):
         return ""  # each machine may have its own copy of the file, with other times
 
     def _map(self) -> MappedFile:
-        return MappedFile(self.path, open(self.descriptor(), "rb"), self.size, self._verify)
+        return MappedFile(self.path, open(self._open_verified(), "rb"), self.size, self._verify)
 
     def _open(self) -> int:
         try:
             return os.open(self.path, os.O_RDONLY)
         except OSError as error:
             raise file_error(self.path, error) from None
+
+    def _open_verified(self) -> int:
+        """An open descriptor of this very version. The caller closes it."""
+        descriptor = self._open()
+        try:
+            self._verify(descriptor)
+        except BaseException:
+            os.close(descriptor)
+            raise
+        return descriptor
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[int]:

@@ -84,7 +84,8 @@ class Transport:
         self._proxy = urllib3.util.parse_url(proxy) if proxy else None
         self._proxy_headers = proxies.proxy_headers_for(proxy) if proxy else {}
         # botocore signs the host without its default port.
-        self._headers = {"Host": self._url.netloc.removesuffix(":443" if is_https else ":80")}
+        host = origin.partition("://")[2].removesuffix(":443" if is_https else ":80")
+        self._headers = {"Host": host}
         self._target_prefix = ""
         if proxy and not is_https:  # without TLS there is no tunnel: the proxy reads each request
             self._headers |= self._proxy_headers

@@ -45,8 +45,8 @@ def run_demo(name: str) -> None:
 def _claim(name: str) -> Path:
     if find_launch():
         raise FeedlineError("The demo starts its own ranks. Run it without a launcher.")
-    if storage.is_remote(path := storage.as_path(name)):
-        raise FeedlineError(f"{name}: the demo needs a local folder.")
+    path = storage.as_path(name)
+    storage.require_file_system(path, f"{name}: the demo needs a local folder.")
     folder = Path(path).absolute() if path.startswith("-") else Path(path)
     if folder.exists() and not (folder / _MARKER).exists() and any(folder.iterdir()):
         raise FeedlineError(f"{name} holds other files than a demo's. Name a new or empty folder.")
