@@ -11,7 +11,9 @@ from harness import table
 
 import feedline
 
-SAMPLES, TOPICS, BATCH = 1 << 21, 64, 256
+SAMPLES = 1 << 21
+TOPICS = 64
+BATCH = 256
 WINDOWS = (1, 64, 1024)
 ORDERS = {
     "none": {"shuffle": "none"},

@@ -39,12 +39,12 @@ def rate(batches, files):
     # Once glibc has freed a large block, it reuses memory for blocks up to that size. Before that,
     # new arrays would cost each batch its page faults, which no training process pays.
     np.empty(16 << 20, np.uint8)
-    batches = iter(batches)
-    assert next(batches)["tokens"].shape == (BATCH, LENGTH)
     for path in files:
         with open(path, "rb") as file:
             while file.read(1 << 20):
                 pass
+    batches = iter(batches)
+    assert next(batches)["tokens"].shape == (BATCH, LENGTH)
     start = time.perf_counter()
     steps = 0
     while (seconds := time.perf_counter() - start) < SECONDS:

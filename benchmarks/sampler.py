@@ -24,9 +24,11 @@ def epoch(library, weights_for, rows):
 
     from feedline import WeightedSampler
 
-    weights, sizes = [1, 3], [rows - rows // 10, rows // 10]
+    weights = [1, 3]
+    sizes = [rows - rows // 10, rows // 10]
     if weights_for == "each row":
-        weights, sizes = torch.rand(rows), None
+        weights = torch.rand(rows)
+        sizes = None
     began = time.perf_counter()
     if library == "torch":
         sampler = torch.utils.data.WeightedRandomSampler(weights, DRAWS)

@@ -16,7 +16,8 @@ import feedline
 
 def main(recipe, checkpoint, steps, vocab_size):
     dist.init_process_group("gloo")
-    rank, world_size = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    world_size = dist.get_world_size()
     loader = feedline.Loader(recipe, rank=rank, world_size=world_size)
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Embedding(vocab_size, 32), torch.nn.Linear(32, vocab_size))

@@ -18,7 +18,8 @@ class Microbatches(TrainerCallback):
     """One step of the loader is one update. Being no DataLoader, this is not sharded again."""
 
     def __init__(self, loader, count):
-        self.loader, self.count = loader, count
+        self.loader = loader
+        self.count = count
 
     def __iter__(self):
         for batch in self.loader.as_torch():

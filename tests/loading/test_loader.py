@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import pickle
@@ -19,7 +20,7 @@ from support.counting import (
 )
 
 from feedline import FeedlineError, Loader
-from feedline.loading.samples import mapping, windows
+from feedline.loading.samples import mapping, window_reader
 
 SHUFFLES = [
     {"shuffle": "full"},
@@ -282,7 +283,7 @@ def test_ranks_must_be_given_under_a_launcher(counting, monkeypatch):
 def way(request, monkeypatch):
     """The recipe's keys for each way to get at local files. New files are in the page cache."""
     if request.param == "read":
-        monkeypatch.setattr(windows, "MAX_MAPPED_FILES", 0)
+        monkeypatch.setattr(window_reader, "MAX_MAPPED_FILES", 0)
     return {"read_ahead": "1M"} if request.param == "read ahead" else {}
 
 
@@ -316,11 +317,16 @@ def test_touch_and_pickling_leave_a_running_loader_its_batches(counting, tmp_pat
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs Linux")
-@pytest.mark.parametrize("is_cached", [True, False])
-def test_only_files_in_the_page_cache_are_mapped(counting, tmp_path, monkeypatch, is_cached):
-    faults = itertools.repeat(0) if is_cached else itertools.count()
-    monkeypatch.setattr(mapping, "_major_page_faults", faults.__next__)
-    loader = Loader(counting())
-    next(loader)
-    with open("/proc/self/maps") as maps:
-        assert (f"{tmp_path}/web.bin" in maps.read()) == is_cached
+def test_files_are_mapped_only_once_they_are_in_the_page_cache(counting, tmp_path, monkeypatch):
+    loader, expected = Loader(counting()), take(Loader(counting()), 300)
+    gc.collect()
+    batches = []
+    for faults, steps, is_mapped in [
+        (itertools.count(), 9, False),
+        (itertools.repeat(0), 291, True),
+    ]:
+        monkeypatch.setattr(mapping, "_major_page_faults", faults.__next__)
+        batches += take(loader, steps)
+        with open("/proc/self/maps") as maps:
+            assert (f"{tmp_path}/web.bin" in maps.read()) == is_mapped
+    assert batches == expected

@@ -47,7 +47,11 @@ Policy = Callable[[PolicyContext], Mapping[str, int]]
 
 
 def _rounded(due: Mapping[str, float], total: int) -> dict[str, int]:
-    """Whole counts near `due` that sum to `total`: the largest remainders go up."""
+    """Whole counts near `due` that sum to `total`: the largest remainders go up.
+
+    An amount may be negative, where a source has had too much. Its count of 0 may then leave the
+    sum too high, and the smallest remainders go down.
+    """
     counts = {name: max(0, math.floor(amount)) for name, amount in due.items()}
     missing = total - sum(counts.values())
     change = 1 if missing > 0 else -1

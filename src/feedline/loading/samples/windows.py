@@ -4,20 +4,17 @@ A source's parts join end to end. So do all sources, on one axis, so that a sing
 files of a whole batch.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.loading.samples.mapping import MappedTokens
 from feedline.loading.samples.protocol import Decode, Document
 from feedline.loading.samples.token_streams import TokenStream
+from feedline.loading.samples.window_reader import WindowReader
 from feedline.order.permutation import Ints
 
-MAX_MAPPED_FILES = 16  # each stays open
 _PREVIEW_TOKENS = 64
 
 
@@ -51,6 +48,7 @@ class Windows:
         self._part_ends = np.cumsum([part.tokens for part in self._parts], dtype=np.int64)
         self._shifts = np.array([part.stop for part in self._parts], np.int64) - self._part_ends
         self._last_starts = np.array([self._last_start(part) for part in self._parts], np.int64)
+        self._reader = WindowReader([part.stream for part in self._parts], length, self._dtype)
 
         self.sizes = [max(0, (tokens - length) // stride + 1) for tokens in self._tokens]
         self.sample_tokens: int | None = stride
@@ -74,9 +72,9 @@ class Windows:
         # Few windows run on into the next part. Those are put together one by one.
         is_whole = starts <= self._last_starts[part_numbers]
         if is_whole.all():
-            return self._read_whole(part_numbers.tolist(), starts.tolist())
+            return self._reader.read(part_numbers.tolist(), starts.tolist())
         windows = np.empty((len(source), self._length), self._dtype)
-        windows[is_whole] = self._read_whole(
+        windows[is_whole] = self._reader.read(
             part_numbers[is_whole].tolist(), starts[is_whole].tolist()
         )
         for row in np.flatnonzero(~is_whole):
@@ -120,56 +118,9 @@ class Windows:
             tokens_before += part.tokens
         return sorted(found)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_mappings"}
-
     def _last_start(self, part: Part) -> int:
         """Up to where a window is a plain copy of the part's bytes. With another dtype, none is."""
         return part.stop - self._length if part.stream.dtype == self._dtype else -1
-
-    @cached_property
-    def _mappings(self) -> list[MappedTokens] | None:
-        """Those of all parts, if they are few and in the page cache."""
-        if len(self._parts) > MAX_MAPPED_FILES:
-            return None
-        mappings = []
-        for part in self._parts:
-            if (mapping := part.stream.map_if_cached()) is None:
-                return None
-            mappings.append(mapping)
-        return mappings
-
-    def _read_whole(self, part_numbers: list[int], starts: list[int]) -> NDArray[Any]:
-        """Windows that each lie in one part, given by that part and their start in its stream."""
-        if self._mappings is None:
-            content = self._read_files(part_numbers, starts)
-        else:
-            content = self._copy_mapped(self._mappings, part_numbers, starts)
-        return np.ndarray((len(starts), self._length), self._dtype, content)
-
-    def _read_files(self, part_numbers: list[int], starts: list[int]) -> bytes:
-        rows_by_part = defaultdict(list)
-        for row, number in enumerate(part_numbers):
-            rows_by_part[number].append(row)
-        windows = [b""] * len(starts)
-        for number, rows in rows_by_part.items():
-            found = self._parts[number].stream.read_many(
-                [starts[row] for row in rows], self._length
-            )
-            for row, window in zip(rows, found, strict=True):
-                windows[row] = window
-        return b"".join(windows)
-
-    def _copy_mapped(
-        self, mappings: list[MappedTokens], part_numbers: list[int], starts: list[int]
-    ) -> bytes:
-        views = [
-            mappings[number].tokens[start : start + self._length]
-            for number, start in zip(part_numbers, starts, strict=True)
-        ]
-        for number in set(part_numbers):
-            mappings[number].check()
-        return b"".join(views)
 
     def _spans(self, source: int, first: int, count: int) -> Iterator[Part]:
         """Where the tokens of `count` consecutive samples lie."""
