@@ -11,6 +11,8 @@ _LONG_ROW_IDS = 500  # from here on, copying row by row is faster than `np.inser
 
 
 class Ragged(NamedTuple):
+    """Rows of unequal lengths. `ids` holds them end to end."""
+
     ids: NDArray[Any]
     lengths: NDArray[np.int64]
 
@@ -22,13 +24,38 @@ class Ragged(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Sequence["Ragged"]) -> "Ragged":
-        parts = parts or [cls.of([])]
-        ids, lengths = zip(*parts, strict=True)
-        return cls(np.concatenate(ids), np.concatenate(lengths))
+        """The rows of all parts, in order."""
+        if len(parts) <= 1:
+            return parts[0] if parts else cls.of([])
+        ids = np.concatenate([part.ids for part in parts])
+        return cls(ids, np.concatenate([part.lengths for part in parts]))
 
     def row(self, number: int) -> list[int]:
         start = int(self.lengths[:number].sum())
-        return self.ids[start : start + self.lengths[number]].tolist()  # type: ignore[no-any-return]
+        row: list[int] = self.ids[start : start + self.lengths[number]].tolist()
+        return row
+
+    def rows(self) -> list[list[int]]:
+        ids = self.ids.tolist()
+        bounds = offsets_of(self.lengths).tolist()
+        return [ids[start:stop] for start, stop in itertools.pairwise(bounds)]
+
+    def rows_where(self, chosen: NDArray[np.bool_]) -> list[int]:
+        """The numbers of the rows that hold a chosen id. `chosen` has an entry for each id."""
+        rows = offsets_of(self.lengths).searchsorted(np.flatnonzero(chosen), "right") - 1
+        numbers: list[int] = np.unique(rows).tolist()
+        return numbers
+
+    def regrouped(self, counts: Sequence[int]) -> "Ragged":
+        """Row i of the result is the next `counts[i]` rows, end to end."""
+        first_rows = offsets_of(np.array(counts, np.int64))
+        return Ragged(self.ids, np.diff(offsets_of(self.lengths)[first_rows]))
+
+    def emptied(self, rows: Sequence[int]) -> "Ragged":
+        """With no ids in the rows of these numbers."""
+        kept = np.ones(len(self.lengths), bool)
+        kept[list(rows)] = False
+        return Ragged(self.ids[np.repeat(kept, self.lengths)], self.lengths * kept)
 
     def extended(self, rows: NDArray[Any], extra: "Ragged", at_end: bool = True) -> "Ragged":
         """With each row of `extra` put at the end, or the start, of the row that `rows` names.
@@ -37,13 +64,16 @@ class Ragged(NamedTuple):
         """
         if not len(extra.ids):
             return self
-        places = offsets_of(self.lengths)[rows + at_end]
+        offsets = offsets_of(self.lengths)
+        places = offsets[rows + 1] if at_end else offsets[rows]
         lengths = self.lengths.copy()
         lengths[rows] += extra.lengths
         if len(rows) * _LONG_ROW_IDS > len(self.ids):
             return Ragged(np.insert(self.ids, np.repeat(places, extra.lengths), extra.ids), lengths)
-        old, new = _cut(self.ids, places), _cut(extra.ids, offsets_of(extra.lengths)[1:])
-        return Ragged(np.concatenate([*itertools.chain(*zip(old, new, strict=True))]), lengths)
+        old_parts = _cut(self.ids, places)
+        new_parts = _cut(extra.ids, offsets_of(extra.lengths)[1:])
+        in_turn = itertools.chain.from_iterable(zip(old_parts, new_parts, strict=True))
+        return Ragged(np.concatenate(list(in_turn)), lengths)
 
     def wrapped(self, rows: NDArray[Any], ids: Sequence[int], at_end: bool = True) -> "Ragged":
         """With the same `ids` added to each of `rows`."""
@@ -63,7 +93,7 @@ def offsets_of(lengths: NDArray[Any]) -> NDArray[np.int64]:
 
 
 def gather(ids: NDArray[Any], starts: NDArray[Any], lengths: NDArray[Any]) -> NDArray[Any]:
-    """The runs of `ids` that begin at `starts`, end to end."""
+    """The slices of `ids` that begin at `starts`, end to end."""
     offsets = offsets_of(lengths)
     places = np.repeat(starts - offsets[:-1], lengths)
     places += np.arange(offsets[-1])

@@ -113,5 +113,8 @@ def test_the_advice_on_a_bad_record_names_flags_that_exist():
 
 def test_what_is_not_supported_is_refused_by_name():
     assert "--split-sentences" in preprocess("NullTokenizer", "--split-sentences", call=refusal)
-    assert "TikTokenizer is not supported" in preprocess("TikTokenizer", call=refusal)
+    assert "SFTTokenizer is not supported" in preprocess("SFTTokenizer", call=refusal)
+    assert "--tiktoken-pattern" in preprocess(
+        "NullTokenizer", "--tiktoken-pattern=v1", call=refusal
+    )
     assert "needs --vocab-file" in preprocess("GPT2BPETokenizer", call=refusal)

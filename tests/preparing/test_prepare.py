@@ -155,11 +155,11 @@ def test_a_tokenizer_without_an_end_token_needs_a_choice(prepare):
 
 
 def test_a_result_that_differs_from_the_reference_is_not_published(prepare, corpus, monkeypatch):
-    from feedline.tokenizing.fast_bpe import FastBpe
+    from feedline.tokenizing.engines import FastEngine
 
-    encode = FastBpe.encode
+    encode = FastEngine.encode
     wrong = lambda self, texts: (right := encode(self, texts))._replace(ids=right.ids ^ 1)  # noqa: E731
-    monkeypatch.setattr(FastBpe, "encode", wrong)
+    monkeypatch.setattr(FastEngine, "encode", wrong)
     assert "other ids than the reference" in prepare(corpus, call=refusal)
     assert os.listdir() == ["corpus"]
 

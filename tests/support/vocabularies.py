@@ -4,15 +4,18 @@ import functools
 import io
 from pydoc_data.topics import topics
 
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, processors, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, processors
 from tokenizers import pre_tokenizers as cutters
 
-from feedline.tokenizing.fast_bpe import LLAMA3_SPLIT, QWEN2_SPLIT
+from feedline.tokenizing.patterns import LLAMA3 as LLAMA3_SPLIT
+from feedline.tokenizing.patterns import QWEN2 as QWEN2_SPLIT
 
 PROSE = [topics[name] for name in sorted(topics)]
 
 
 def _byte_level(specials, split=None, size=1500, **settings):
+    from tokenizers import trainers  # 1.x has none, and imports this module for the rest
+
     tokenizer = Tokenizer(models.BPE(**settings))
     steps = [cutters.ByteLevel(add_prefix_space=False, use_regex=split is None)]
     steps = [cutters.Split(Regex(split), "isolated"), *steps] if split else steps

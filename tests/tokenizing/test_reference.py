@@ -1,23 +1,34 @@
+"""The reference: digests, templates, and special tokens that stay text."""
+
 import json
-import os
-import shutil
-import subprocess
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from sentencepiece import SentencePieceProcessor
-from support import vocabularies
-from support.commands import FEEDLINE, jsonl
-from tokenizers import Regex, Tokenizer, models, pre_tokenizers
+from support import families, vocabularies
+from support.families import IS_REWRITE, added, spec_with
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from feedline import FeedlineError
 from feedline.tokenizing.reference import load_tokenizer
 
+# From feedline 0.1.0, with tokenizers 0.23.
 DIGESTS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "15991bbd28a088c77a7ec29b896c5648",
+    "google-bert/bert-base-uncased": "112fc0d3993cd93baa10b8bb5b7afb52",
+    "google/flan-t5-small": "da9188f15e9f32c54f0e0ef9490ffcd0",
+    "FacebookAI/roberta-base": "463f885e727f9ecd8519aab1f3b6d6ef",
     "openai-community/gpt2": "46c6e46b97a1d9ffb9e01afd405e31c7",
     "google-t5/t5-small": "da9188f15e9f32c54f0e0ef9490ffcd0",
 }
+
+
+def working(library):
+    """The object that encodes, in either generation of the library."""
+    return library.compile() if IS_REWRITE else library
+
+
+def small_gpt():
+    return families.FAMILIES["Llama 3"](400)
 
 
 @pytest.mark.parametrize("name", DIGESTS)
@@ -26,11 +37,13 @@ def test_the_digest_is_pinned_and_survives_saving(name, tmp_path):
     tokenizer.save(str(tmp_path / "ours"))
     Tokenizer.from_file(vocabularies.hub_file(name)).save(str(tmp_path / "theirs.json"))
     for again in (tokenizer, *map(load_tokenizer, [tmp_path / "ours", tmp_path / "theirs.json"])):
-        assert (again.digest, again.eos_id) == (DIGESTS[name], tokenizer.eos_id)
+        assert again.digest == DIGESTS[name]
+        if "SmolLM2" not in name or again.files.config:  # its config file names another end
+            assert again.eos_id == tokenizer.eos_id
 
 
 def test_the_digest_sees_a_normalizer(tmp_path):
-    spec = json.loads(vocabularies.gpt())
+    spec = small_gpt()
     (tmp_path / "a.json").write_text(json.dumps(spec))
     (tmp_path / "b.json").write_text(json.dumps(spec | {"normalizer": {"type": "Lowercase"}}))
     assert load_tokenizer(tmp_path / "a.json").digest != load_tokenizer(tmp_path / "b.json").digest
@@ -40,13 +53,12 @@ def test_the_digest_sees_a_normalizer(tmp_path):
     "name", ["openai-community/gpt2", "google-t5/t5-small", "google-bert/bert-base-cased"]
 )
 def test_text_that_spells_a_special_token_stays_text(name):
-    added = Tokenizer.from_file(vocabularies.hub_file(name)).get_added_tokens_decoder()
+    added = json.loads(families.hub_json(name).read_bytes())["added_tokens"]
     tokenizer = load_tokenizer(name)
-    texts = [
-        form.format(token.content) for token in added.values() for form in ("{}", "a {} b", "a{}")
-    ]
+    texts = [form.format(token["content"]) for token in added for form in ("{}", "a {} b", "a{}")]
     used = {id_ for ids in tokenizer.encode(texts) for id_ in ids}
-    assert used & set(added) <= {tokenizer.token_id("<unk>")}  # T5 has no piece for "<"
+    special_ids = {token["id"] for token in added}
+    assert used & special_ids <= {tokenizer.token_id("<unk>")}  # T5 has no piece for "<"
 
 
 def test_merges_cannot_build_a_special_token(tmp_path):
@@ -56,7 +68,9 @@ def test_merges_cannot_build_a_special_token(tmp_path):
     library.add_special_tokens(["</s>", "<pad>"])
     library.add_tokens(["new"])
     library.save(str(tmp_path / "tokenizer.json"))
-    assert load_tokenizer(tmp_path).encode(["</s> new"]) == [[5, 6, library.token_to_id("new")]]
+    assert load_tokenizer(tmp_path).encode(["</s> new"]) == [
+        [5, 6, working(library).token_to_id("new")]
+    ]
 
 
 def loaded(library, folder, **config):
@@ -78,7 +92,7 @@ def unigram_with(token):
 def test_a_special_token_is_text_unless_ordinary_text_needs_it(tmp_path, token, stays):
     library = unigram_with(token)
     library.add_special_tokens([token])
-    spelled = [1] if stays else list(map(library.token_to_id, token))
+    spelled = [1] if stays else list(map(working(library).token_to_id, token))
     assert loaded(library, tmp_path).encode([token]) == [spelled]
 
 
@@ -92,9 +106,12 @@ def test_text_cannot_spell_an_end_token_that_is_not_marked_special(tmp_path, add
 
 def test_bytes_that_are_marked_special_are_still_fallen_back_on(tmp_path):
     vocab = {"<unk>": 0, "a": 1, "<0x62>": 2}
+    vocab |= {f"<0x{byte:02X}>": 3 + byte for byte in range(256) if byte != 0x62}
     library = Tokenizer(models.BPE(vocab, [], unk_token="<unk>", byte_fallback=True))
     library.add_special_tokens(["<unk>", "<0x62>"])
-    assert loaded(library, tmp_path).encode(["ab"]) == [library.encode("ab").ids] == [[1, 2]]
+    assert (
+        loaded(library, tmp_path).encode(["ab"]) == [working(library).encode("ab").ids] == [[1, 2]]
+    )
 
 
 def test_merges_with_a_subword_prefix_cannot_build_a_special_token(tmp_path):
@@ -106,18 +123,65 @@ def test_merges_with_a_subword_prefix_cannot_build_a_special_token(tmp_path):
 
 
 def test_two_tokens_with_one_id_are_refused(tmp_path):
-    spec = json.loads(vocabularies.gpt())
-    spec["model"]["vocab"] |= {"{": 7, "(": 7}
+    spec = small_gpt()
+    spec["model"]["vocab"] = spec["model"]["vocab"] | {"{": 7, "(": 7}
     (tmp_path / "tokenizer.json").write_text(json.dumps(spec))
     with pytest.raises(FeedlineError, match="gives the id 7 to several tokens"):
         load_tokenizer(tmp_path).encode(["{("])
 
 
+@pytest.mark.skipif(IS_REWRITE, reason="its regular expressions do not panic")
 def test_a_panic_of_the_library_is_a_message(tmp_path):
-    library = unigram_with("ab")
-    library.pre_tokenizer = pre_tokenizers.Split(Regex("(a|aa)+$"), "isolated")
+    spec = json.loads(unigram_with("ab").to_str()) | {"pre_tokenizer": families.split("(a|aa)+$")}
     with pytest.raises(FeedlineError, match=r"cannot encode a text.*retry-limit"):
-        loaded(library, tmp_path).encode(["a" * 60 + "b"])
+        load_tokenizer(families.write(spec, tmp_path)).encode(["a" * 60 + "b"])
+
+
+def with_normalized_end_token(folder, eos_token):
+    """As many files of Llama 2 have it."""
+    spec = families.FAMILIES["Llama 2"](1000)
+    spec["added_tokens"] = [token | {"normalized": True} for token in spec["added_tokens"]]
+    families.write(spec, folder)
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": eos_token}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return load_tokenizer(folder)
+
+
+def test_a_special_token_marked_normalized_keeps_its_own_spelling(tmp_path):
+    tokenizer = with_normalized_end_token(tmp_path, "</s>")
+    assert (tokenizer.eos_id, tokenizer.token(2), tokenizer.decode([2])) == (2, "</s>", "</s>")
+    assert 2 not in tokenizer.encode(["a </s>"])[0]
+    tokenizer.save(str(tmp_path / "saved"))
+    assert json.loads((tmp_path / "saved/tokenizer_config.json").read_text())["eos_token"] == "</s>"
+    assert load_tokenizer(tmp_path / "saved").eos_id == 2
+
+
+def test_a_copy_that_the_first_release_saved_with_the_normalized_spelling_has_its_end(tmp_path):
+    stored = with_normalized_end_token(tmp_path / "stored", "▁</s>")
+    original = with_normalized_end_token(tmp_path / "original", "</s>")
+    assert (stored.eos_id, stored.digest) == (2, original.digest)
+
+
+@pytest.mark.parametrize(
+    ("post_processor", "template"),
+    [
+        ({"type": "RobertaProcessing", "sep": ["</s>", 2], "cls": ["<s>", 1]}, ((1,), (2,))),
+        ({"type": "Sequence", "processors": [families.byte_level()]}, ((), ())),
+        (
+            {
+                "type": "TemplateProcessing",
+                "single": [{"SpecialToken": {"id": "x"}}, {"Sequence": {"id": "A"}}],
+                "special_tokens": {"x": {"ids": [1, 2]}},
+            },
+            ((1, 2), ()),
+        ),
+    ],
+)
+def test_the_template_is_read_from_each_kind_of_post_processor(tmp_path, post_processor, template):
+    model = {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}
+    tokens = [added("<s>", special=True), added("</s>", special=True)]
+    spec = spec_with(model, tokens, post_processor=post_processor)
+    assert load_tokenizer(families.write(spec, tmp_path)).template == template
 
 
 def test_a_sentencepiece_model_has_the_template_of_its_configuration(tmp_path):
@@ -131,43 +195,3 @@ def test_a_sentencepiece_model_has_the_template_of_its_configuration(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text('{"add_bos_token": true}')
     load_tokenizer(tmp_path).save(str(tmp_path / "saved"))
     assert load_tokenizer(tmp_path / "saved").template == ((library.bos_id(),), ())
-
-
-class GatedHub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        allowed = self.headers.get("Authorization") == "Bearer hf_member"
-        found = allowed and self.path.endswith("/tokenizer.json")
-        body = vocabularies.gpt().encode() if found else b""
-        self.send_response(200 if found else 404 if allowed else 401)
-        headers = {"Content-Length": len(body), "ETag": '"abc"', "X-Repo-Commit": "0" * 40}
-        headers |= {} if found else {"X-Error-Code": "EntryNotFound" if allowed else "GatedRepo"}
-        for name, value in headers.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body * (self.command == "GET"))
-
-    do_HEAD = do_GET
-
-
-def test_a_gated_model_is_explained_opened_by_a_token_and_then_cached(tmp_path):
-    (tmp_path / "in.jsonl").write_bytes(jsonl(["text"]))
-
-    def prepare(**settings):
-        settings |= {
-            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
-            "HF_HOME": str(tmp_path / "hf"),
-        }
-        environment = {k: v for k, v in os.environ.items() if not k.startswith("HF_")} | settings
-        words = "prepare in.jsonl -o out --tokenizer some/model --engine reference".split()  # noqa: SIM905
-        return subprocess.run(
-            [*FEEDLINE, *words], cwd=tmp_path, env=environment, capture_output=True, text=True
-        )
-
-    with HTTPServer(("127.0.0.1", 0), GatedHub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        assert "is gated" in prepare().stderr
-        assert prepare(HF_TOKEN="hf_member").returncode == 0
-        hub.shutdown()
-    assert prepare(HF_HUB_OFFLINE="1").returncode == 0
-    shutil.rmtree(tmp_path / "hf")
-    assert "HF_HUB_OFFLINE" in prepare(HF_HUB_OFFLINE="1").stderr

@@ -37,10 +37,18 @@ def _parser() -> argparse.ArgumentParser:
     add("--json-keys", nargs="+", default=["text"], help="a dataset for each of these fields")
     add("--append-eod", action="store_true", help="end each document with the end token")
     add("--tokenizer-type", required=True, help="such as HuggingFaceTokenizer or GPT2BPETokenizer")
-    add("--tokenizer-model", help="for the Hugging Face and SentencePiece types")
+    add("--tokenizer-model", help="for the Hugging Face, SentencePiece and TikTokenizer types")
     add("--vocab-file", help="for the GPT-2 and BERT types")
     add("--merge-file", help="for GPT2BPETokenizer")
-    add("--vocab-size", type=_positive, help="for NullTokenizer")
+    add("--vocab-size", type=_positive, help="for NullTokenizer and TikTokenizer")
+    add("--tiktoken-pattern", choices=["v1", "v2"], help="for TikTokenizer; default: v2")
+    add("--tiktoken-num-special-tokens", type=_positive, help="for TikTokenizer; default: 1000")
+    add(
+        "--tiktoken-special-tokens",
+        "--tokenizer-special-tokens",
+        nargs="+",
+        help="for TikTokenizer: the names of the first ids",
+    )
     add("--workers", type=_positive, help="default: the task's cores")
     add("--partitions", type=_positive, default=1, help="deal the lines into this many runs")
     add(
@@ -75,6 +83,9 @@ def megatron_preprocess(context: typer.Context) -> None:
             vocab_size=given.vocab_size,
             append_eod=given.append_eod,
             round_robin=1 if given.keep_sequential_samples else given.partitions,
+            tiktoken_pattern=given.tiktoken_pattern,
+            tiktoken_num_special_tokens=given.tiktoken_num_special_tokens,
+            tiktoken_special_tokens=given.tiktoken_special_tokens,
         )
         advice = Advice(key_flag="--json-keys", skip_flag="`feedline prepare --on-error skip`")
         inputs = jobs.inputs_of(executor, [given.input])

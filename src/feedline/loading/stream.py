@@ -93,7 +93,7 @@ class BatchStream:
 
     def load(self, state: Mapping[str, Any]) -> None:
         mix = self.mix.branch()
-        mix.load(parse_state(state))
+        mix.load(self.split.tokenizer.updated_state(parse_state(state)))
         self._use(mix)
         if self.workers:
             self.workers.note_load()

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from feedline.errors import FeedlineError
+from msgspec.structs import replace
+
+from feedline.errors import FeedlineError, warn
+from feedline.mixing.state import State
 from feedline.recipe.data import DataTable
 from feedline.recipe.reading import Recipe
-from feedline.storage.locating import locate
-from feedline.tokens.meta import Meta, TokenizerInfo
+from feedline.tokens.meta import Meta, TokenizerInfo, agreed_tokenizer
 
 if TYPE_CHECKING:
     from feedline.tokenizing.reference import Reference
@@ -21,22 +23,37 @@ class TokenizerChoice:
         self._table = table
         self._recorded = [(meta, info) for meta in metas if (info := meta.manifest.tokenizer)]
         self._loaded: Reference | None = None
-        if self._recorded:
-            self._check_agreement(*self._recorded[0])
+        self._agreed = self._find_agreed() if self._recorded else None
+        if self._agreed and table.tokenizer:
+            self._loaded = self._checked_against_data(self._load_named(table.tokenizer))
 
-    def _check_agreement(self, first: Meta, first_info: TokenizerInfo) -> None:
-        for meta, info in self._recorded:
-            if info.digest != first_info.digest:
-                raise FeedlineError(
-                    f"{self._recipe.name}: the sources have different tokenizers: "
-                    f"{_described(first, first_info)}, and {_described(meta, info)}. "
-                    "Prepare them with the same one."
-                )
-        if self._table.tokenizer and self.load().digest != first_info.digest:
+    def _find_agreed(self) -> tuple[Meta, TokenizerInfo]:
+        """The dataset whose tokenizer serves for all."""
+        prefix = agreed_tokenizer({meta.prefix: info for meta, info in self._recorded})
+        if prefix is not None:
+            return next((meta, info) for meta, info in self._recorded if meta.prefix == prefix)
+        first = self._recorded[0]
+        other = next(entry for entry in self._recorded if entry[1].digest != first[1].digest)
+        raise FeedlineError(
+            f"{self._recipe.name}: the sources have different tokenizers: "
+            f"{_described(*first)}, and {_described(*other)}. Prepare them with the same one."
+        )
+
+    def _checked_against_data(self, named: "Reference") -> "Reference":
+        assert self._agreed is not None
+        meta, info = self._agreed
+        if named.digest == info.digest:
+            return named
+        if named.main_file_digest != info.digest:
             raise FeedlineError(
                 f'{self._recipe.name}: tokenizer = "{self._table.tokenizer}" is not that of the '
-                f"data: {_described(first, first_info)}. Remove the key, or correct it."
+                f"data: {_described(meta, info)}. Remove the key, or correct it."
             )
+        warn(
+            f"{meta.prefix} lacks the tokens that the config files of {named.name} declare, as "
+            "data from feedline 0.1.0 does, so they are left out. Prepare it again to have them."
+        )
+        return named.without_declared_tokens()
 
     @property
     def is_known(self) -> bool:
@@ -44,14 +61,31 @@ class TokenizerChoice:
 
     @property
     def recorded_digest(self) -> str | None:
-        return self._recorded[0][1].digest if self._recorded else None
+        """That of the tokenizer's main file, which data with and without declared tokens share."""
+        if self._agreed is None:
+            return None
+        _, info = self._agreed
+        return info.main_file_digest or info.digest
 
     def load(self) -> "Reference":
-        from feedline.tokenizing.reference import load_tokenizer
-
         if self._loaded is None:
-            self._loaded = load_tokenizer(self._location())
+            name = self._table.tokenizer
+            self._loaded = self._load_named(name) if name else self._load_recorded()
         return self._loaded
+
+    def updated_state(self, state: State) -> State:
+        """The state with our digest, if its own differs only by the declared tokens."""
+        saved_digest = state.settings.get("tokenizer")
+        if saved_digest is None or not self.is_known:
+            return state
+        tokenizer = self.load()
+        if saved_digest == tokenizer.digest or saved_digest != tokenizer.main_file_digest:
+            return state
+        warn(
+            "The state was saved without the tokens that the config files of "
+            f"{tokenizer.name} declare, as feedline 0.1.0 did. They are used from now on."
+        )
+        return replace(state, settings=state.settings | {"tokenizer": tokenizer.digest})
 
     def find_eod_id(self) -> int | None:
         """The end token that the recipe or the datasets state."""
@@ -75,11 +109,19 @@ class TokenizerChoice:
             )
         return eod_id
 
-    def _location(self) -> str:
-        if name := self._table.tokenizer:
-            return locate(name, self._recipe.folder, "The tokenizer").path
-        if self._recorded:
-            return self._recorded[0][0].tokenizer_path
+    def _load_named(self, name: str) -> "Reference":
+        from feedline.tokenizing.reference import load_tokenizer
+
+        return load_tokenizer(name, self._recipe.folder)
+
+    def _load_recorded(self) -> "Reference":
+        from feedline.tokenizing.reference import load_tokenizer
+
+        if self._agreed:
+            meta, info = self._agreed
+            copy = load_tokenizer(meta.tokenizer_path)
+            is_from_first_release = copy.main_file_digest == info.digest
+            return copy.without_declared_tokens() if is_from_first_release else copy
         raise FeedlineError(
             f'{self._recipe.name}: objective = "{self._table.objective}" needs the tokenizer, '
             'which the datasets do not record. Set tokenizer = "NAME_OR_PATH" in [data].'

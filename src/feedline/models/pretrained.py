@@ -11,7 +11,7 @@ from feedline.models.transformers_form import read_config, transformers_name
 from feedline.storage import hub
 from feedline.storage.locating import locate
 from feedline.storage.versioned import read_json
-from feedline.tokenizing.files import JSON_NAME, MODEL_NAMES
+from feedline.tokenizing.files import MAIN_NAMES
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -48,7 +48,7 @@ class Pretrained:
 
     def find_tokenizer(self) -> str | None:
         """What `load_tokenizer` takes, if the model comes with a tokenizer."""
-        return self._source if any(map(self._find, (JSON_NAME, *MODEL_NAMES))) else None
+        return self._source if any(map(self._find, MAIN_NAMES)) else None
 
     def _is_tied(self) -> bool:
         if _HEAD not in self._files:

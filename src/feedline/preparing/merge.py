@@ -17,7 +17,7 @@ from feedline.preparing.assembly import Assembly, DocumentRanges, span_bytes
 from feedline.preparing.merge_inputs import MergeInput, open_merge_inputs
 from feedline.reporting import Reporter
 from feedline.tokens.documents import Documents, Position
-from feedline.tokens.meta import NO_INPUT, SKIPPED, TOKENIZER, Manifest, Meta
+from feedline.tokens.meta import NO_INPUT, SKIPPED, TOKENIZER, Manifest, Meta, agreed_tokenizer
 from feedline.tokens.reading import position_of
 
 
@@ -137,9 +137,11 @@ def _tokenizer_holder(inputs: list[MergeInput], report: Reporter) -> Meta | None
     if not known:
         return None
     first_meta, first = known[0]
+    agreed = agreed_tokenizer({meta.prefix: info for meta, info in known})
     for meta, other in known[1:]:
-        if (other.digest, other.eod_id) != (first.digest, first.eod_id):
-            what = "tokenizers" if other.digest != first.digest else "end tokens"
+        tokenizers_differ = agreed is None and other.digest != first.digest
+        if tokenizers_differ or other.eod_id != first.eod_id:
+            what = "tokenizers" if tokenizers_differ else "end tokens"
             raise FeedlineError(
                 f"The datasets have different {what}: {first_meta.prefix} has {first}, and "
                 f"{meta.prefix} has {other}. Prepare them in the same way."
@@ -150,7 +152,7 @@ def _tokenizer_holder(inputs: list[MergeInput], report: Reporter) -> Meta | None
             "compared, so the result records none."
         )
         return None
-    return first_meta
+    return next(meta for meta, _ in known if meta.prefix == agreed)
 
 
 def _note_unlisted_sequences(inputs: list[MergeInput], report: Reporter) -> None:

@@ -107,6 +107,7 @@ def _identity(corpus: Corpus, plan: Preparation) -> object:
         plan.options,
         _tokenizer_info(plan),
         hashlib.blake2b(content).hexdigest(),
+        plan.reference.declared_tokens if plan.reference else [],
     )
 
 
@@ -121,7 +122,13 @@ def _tokenizer_info(plan: Preparation) -> TokenizerInfo | None:
     reference = plan.reference
     if reference is None:
         return None
-    return TokenizerInfo(reference.name, reference.digest, reference.vocab_size, plan.eod_id)
+    return TokenizerInfo(
+        name=reference.name,
+        digest=reference.digest,
+        vocab_size=reference.vocab_size,
+        eod_id=plan.eod_id,
+        main_file_digest=reference.main_file_digest,
+    )
 
 
 def _least_bytes(corpus: Corpus, how: Tokenizing) -> int:

@@ -10,7 +10,8 @@ from feedline.jobs.executor import Executor
 from feedline.order.corpus import record_keys
 from feedline.preparing.prepare import Preparation
 from feedline.preparing.tokenize import Tokenizing
-from feedline.tokenizing.encoder import Encoder, choose_engine, choose_eod
+from feedline.tokenizing.encoder import Encoder, choose_eod
+from feedline.tokenizing.engines import choose_engine
 from feedline.tokenizing.files import find_tokenizer
 from feedline.tokenizing.reference import open_reference
 from feedline.tokens.layout import dtype_for
@@ -39,7 +40,8 @@ def plan_preparation(
     reference = open_reference(files, end_token=options.eod_token)
     eod_id = choose_eod(reference, options.no_eod, options.eod_token)
     encoder = Encoder(choose_engine(reference, engine), eod_id)
-    describe(executor, encoder)
+    for line in encoder.describe():
+        executor.report.say(line)
     tokenizing = Tokenizing(
         key=options.key,
         encode=lambda texts: encoder.encode(texts.texts, texts.counts),
@@ -62,17 +64,3 @@ def plan_preparation(
         sort_keys=sort_keys if options.shuffle else None,
         count=options.count,
     )
-
-
-def describe(executor: Executor, encoder: Encoder) -> None:
-    """Tell the user which tokenizer, engine and end token were chosen."""
-    reference = encoder.engine.reference
-    eod_id = encoder.eod_id
-    end = "none added" if eod_id is None else f"{reference.token(eod_id)} (id {eod_id})"
-    executor.report.say(
-        f"Tokenizer: {reference.name}, {reference.vocab_size:,} ids. "
-        f"Engine: {encoder.engine.name}. End token: {end}."
-    )
-    if any(reference.template):
-        before, after = (list(map(reference.token, ids)) for ids in reference.template)
-        executor.report.say(f"Its template: {' '.join([*before, 'TEXT', *after])}")

@@ -9,49 +9,46 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.arrays import Ragged, offsets_of
-from feedline.errors import FeedlineError, InputError, printable
-from feedline.tokenizing import fast_bpe, word_cache
-from feedline.tokenizing.engine import Engine
-from feedline.tokenizing.reference import JsonReference, Reference, Template
+from feedline.errors import FeedlineError, InputError, printable, warn
+from feedline.tokenizing.engines import Engine, FastEngine
+from feedline.tokenizing.reference import Reference, Template
+from feedline.tokenizing.tokenizer_json import library
 
 _FIRST_SAMPLE_CHARACTERS = 30_000  # of a worker's first block
 _SAMPLE_CHARACTERS = 2000
-_SAMPLE_EVERY = 4  # blocks; the reference is a hundred times slower than gigatoken
-
-
-def choose_engine(reference: Reference, choice: str = "auto") -> Engine:
-    if choice == "auto" and isinstance(reference, JsonReference):
-        if fast_bpe.fits(reference):
-            try:
-                return fast_bpe.FastBpe(reference)
-            except (ImportError, ValueError, RuntimeError):  # no wheel here, or it refuses the file
-                return Engine(reference)
-        if word_cache.fits(reference):
-            return word_cache.WordCache(reference)
-    return Engine(reference)
+_SAMPLE_EVERY_BLOCKS = 4  # the reference can be a hundred times slower than gigatoken
+_CALL_CHARACTERS = 50  # what a call of the reference costs, apart from its text
 
 
 def choose_eod(reference: Reference, no_eod: bool, eod_token: str | None) -> int | None:
+    """The id that ends each document, or None."""
     if no_eod:
         if eod_token is not None:
             raise FeedlineError("--no-eod and --eod-token contradict each other. Give one of them.")
         return None
     if eod_token is not None:
-        found = reference.token_id(eod_token)
-        ids = reference.encode([eod_token])[0] if found is None else [found]
-        if len(ids) != 1 or (found is None and reference.decode(ids) != eod_token):
-            raise FeedlineError(
-                f'--eod-token "{printable(eod_token)}" is not one token of {reference.name}.'
-            )
-        return ids[0]
+        return _id_of_one_token(reference, eod_token)
     if reference.eos_id is None:
-        last = reference.template.suffix[-1:]
-        example = f' "{reference.token(last[0])}"' if last else " TEXT"
+        suffix = reference.template.suffix
+        example = f'"{reference.token(suffix[-1])}"' if suffix else "TEXT"
         raise FeedlineError(
             f"The tokenizer {reference.name} names no end token. Choose one with "
-            f"--eod-token{example}, or give --no-eod."
+            f"--eod-token {example}, or give --no-eod."
         )
     return reference.eos_id
+
+
+def _id_of_one_token(reference: Reference, text: str) -> int:
+    """`text` is a token's name, or a text that is encoded as one token."""
+    found = reference.token_id(text)
+    if found is not None:
+        return found
+    (ids,) = reference.encode([text])
+    if len(ids) != 1 or reference.decode(ids) != text:
+        raise FeedlineError(
+            f'--eod-token "{printable(text)}" is not one token of {reference.name}.'
+        )
+    return ids[0]
 
 
 class Encoded(NamedTuple):
@@ -60,59 +57,101 @@ class Encoded(NamedTuple):
 
 
 def assemble(
-    result: Ragged,
+    sequences: Ragged,
     counts: NDArray[np.int64],
     template: Template,
     eod_id: int | None,
     as_megatron: bool,
 ) -> Encoded:
-    """A record is `counts[i]` rows in a row. A sequence without tokens is dropped.
+    """Put the template and the end token around each record, and drop sequences without tokens.
 
-    Megatron puts the template around each sequence, and the end token after it in any case.
+    Record i owns the next `counts[i]` sequences. Megatron puts the template around each sequence
+    instead, and adds the end token even where the template ends with it.
     """
     prefix, suffix = template
     if as_megatron:
-        rows = np.arange(len(result.lengths))
-        result = result.wrapped(rows, prefix, at_end=False).wrapped(rows, suffix)
-        prefix = suffix = ()
+        every_row = np.arange(len(sequences.lengths))
+        sequences = sequences.wrapped(every_row, prefix, at_end=False).wrapped(every_row, suffix)
+        prefix = ()
+        suffix = ()
     if eod_id is not None and suffix[-1:] != (eod_id,):
         suffix = (*suffix, eod_id)
-    filled = result.lengths > 0
-    counts = np.diff(offsets_of(filled)[offsets_of(counts)])
-    result, bounds = Ragged(result.ids, result.lengths[filled]), offsets_of(counts[counts > 0])
-    result = result.wrapped(bounds[:-1], prefix, at_end=False).wrapped(bounds[1:] - 1, suffix)
-    return Encoded(result, counts)
+    has_tokens = sequences.lengths > 0
+    counts = np.diff(offsets_of(has_tokens)[offsets_of(counts)])
+    sequences = Ragged(sequences.ids, sequences.lengths[has_tokens])
+    bounds = offsets_of(counts[counts > 0])
+    sequences = sequences.wrapped(bounds[:-1], prefix, at_end=False)
+    return Encoded(sequences.wrapped(bounds[1:] - 1, suffix), counts)
 
 
 @dataclass
 class Encoder:
+    """Made once for a job, and used by each of its workers."""
+
     engine: Engine
     eod_id: int | None
     as_megatron: bool = False
-    _blocks: int = 0
+    _blocks_done: int = 0
+
+    def __post_init__(self) -> None:
+        reference = self.engine.reference
+        library.use_one_thread()
+        highest = max((*reference.template.prefix, *reference.template.suffix), default=0)
+        if highest >= reference.vocab_size:
+            warn(
+                f"The template of the tokenizer {reference.name} adds the id {highest:,}, but it "
+                f"has only {reference.vocab_size:,} ids. Correct post_processor in its file."
+            )
+
+    def describe(self) -> list[str]:
+        """Lines that tell the user what will be written, and how fast."""
+        reference = self.engine.reference
+        end = "none added"
+        if self.eod_id is not None:
+            end = f"{reference.token(self.eod_id)} (id {self.eod_id})"
+        lines = [
+            f"Tokenizer: {reference.name}, {reference.vocab_size:,} ids. "
+            f"Engine: {self.engine.name}. End token: {end}."
+        ]
+        if any(reference.template):
+            before = map(reference.token, reference.template.prefix)
+            after = map(reference.token, reference.template.suffix)
+            lines.append(f"Its template: {' '.join([*before, 'TEXT', *after])}")
+        if self.engine.why_slow:
+            lines.append(
+                f"No faster engine than {reference.library_name} itself is used for this "
+                f"tokenizer, because {self.engine.why_slow}."
+            )
+            if reference.library_name == "tokenizers" and not library.is_rewrite():
+                lines.append("Version 1 of that library gives the same ids 5 to 40 times as fast.")
+        return lines
 
     def encode(self, texts: Sequence[str], counts: NDArray[np.int64]) -> Encoded:
-        result = self.engine.encode(texts)
-        if type(self.engine) is not Engine and texts:
-            if self._blocks % _SAMPLE_EVERY == 0:
-                self._check(texts, result)
-            self._blocks += 1
+        sequences = self.engine.encode(texts)
+        if isinstance(self.engine, FastEngine) and texts:
+            if self._blocks_done % _SAMPLE_EVERY_BLOCKS == 0:
+                self._check_sample(texts, sequences)
+            self._blocks_done += 1
         template = self.engine.reference.template
-        return assemble(result, counts, template, self.eod_id, self.as_megatron)
+        return assemble(sequences, counts, template, self.eod_id, self.as_megatron)
 
-    def _check(self, texts: Sequence[str], result: Ragged) -> None:
-        budget = _SAMPLE_CHARACTERS if self._blocks else _FIRST_SAMPLE_CHARACTERS
+    def _check_sample(self, texts: Sequence[str], sequences: Ragged) -> None:
+        """Compare some of a block's texts with the reference. Which ones follows from the block."""
+        budget = _SAMPLE_CHARACTERS if self._blocks_done else _FIRST_SAMPLE_CHARACTERS
         first = zlib.crc32(texts[0][:100].encode()) % len(texts)
         for step in range(len(texts)):
             number = (first + step) % len(texts)
             text = texts[number][: 4 * budget]
-            whole = len(text) == len(texts[number])
-            ids = result.row(number) if whole else self.engine.encode([text]).row(0)
+            if len(text) == len(texts[number]):
+                ids = sequences.row(number)
+            else:
+                ids = self.engine.encode([text]).row(0)
             if [ids] != self.engine.reference.encode([text]):
                 raise InputError(
                     f"The engine {self.engine.name} gave other ids than the reference for the "
                     f'text that begins "{printable(text[:80])}". Nothing was published. '
                     "Run again with --engine reference, and please report this."
                 )
-            if (budget := budget - len(text) - 50) <= 0:
+            budget -= len(text) + _CALL_CHARACTERS
+            if budget <= 0:
                 return

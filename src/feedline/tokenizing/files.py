@@ -3,20 +3,28 @@
 import codecs
 import os
 import re
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
 from feedline import storage
-from feedline.errors import FeedlineError
+from feedline.errors import FeedlineError, MissingFileError, warn
+from feedline.storage import hub
+from feedline.storage.locating import locate
+from feedline.threads import map_all
 
 JSON_NAME = "tokenizer.json"
-MODEL_NAMES = ("tokenizer.model", "spiece.model")
-CONFIG_NAMES = ("special_tokens_map.json", "tokenizer_config.json")
+MODEL_NAME = "tokenizer.model"
+TEKKEN_NAME = "tekken.json"
+MAIN_NAMES = (JSON_NAME, MODEL_NAME, "spiece.model", TEKKEN_NAME, "qwen.tiktoken")  # best first
 
-_KINDS = "a Hugging Face name, a folder, a tokenizer.json or a SentencePiece model"
+CONFIG_NAME = "tokenizer_config.json"
+_ADDED_TOKENS_NAME = "added_tokens.json"
+_MAP_NAME = "special_tokens_map.json"
+_CONFIG_NAMES = (_MAP_NAME, CONFIG_NAME, _ADDED_TOKENS_NAME)
+
+_KINDS = "a Hugging Face name, a folder, a tokenizer.json, a SentencePiece model or a rank file"
 
 
 @dataclass(frozen=True)
@@ -24,87 +32,120 @@ class TokenizerFiles:
     """Content, not paths: one rank finds it, and all ranks then use the very same."""
 
     name: str
-    content: bytes  # a tokenizer.json or a SentencePiece model
-    config: dict[str, Any]
+    content: bytes  # of the main file
+    config: dict[str, Any]  # the config files beside it, merged
 
     @property
     def is_json(self) -> bool:
         return bool(re.match(rb"\s*{\s*[\"}]", self.content))
 
+    @property
+    def was_saved_by_feedline(self) -> bool:
+        """Whether the configuration has the form that we write beside a tokenizer.json."""
+        return self.config.keys() <= {"tokenizer_class", "bos_token", "eos_token", "pad_token"}
+
     def named_token(self, role: str) -> str | None:
         token = self.config.get(f"{role}_token")
-        token = token.get("content") if isinstance(token, dict) else token
+        if isinstance(token, dict):
+            token = token.get("content")
         return token if isinstance(token, str) else None
 
 
-def find_tokenizer(name_or_path: storage.PathLike) -> TokenizerFiles:
+def find_tokenizer(name_or_path: storage.PathLike, base: str | None = None) -> TokenizerFiles:
+    """`base` is the folder of the recipe that names it."""
     name = storage.as_path(name_or_path)
-    if storage.exists(name):
-        usual = os.path.basename(name) in (JSON_NAME, *MODEL_NAMES)
-        return _read(storage.absolute(name), name, _configs(storage.parent(name)) if usual else [])
-    if storage.is_folder(name):
-        for file in (JSON_NAME, *MODEL_NAMES):
-            if storage.exists(path := storage.join(name, file)):
-                return _read(storage.absolute(name), path, _configs(name))
-        raise _no_file_error(name)
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or name.endswith((".json", ".model")):
-        raise FeedlineError(f"The tokenizer {name} does not exist. Name {_KINDS}.")
-    with ThreadPoolExecutor(3) as threads:
-        main, *configs = threads.map(lambda file: _fetch(name, file), (JSON_NAME, *CONFIG_NAMES))
-    main = main or next(filter(None, (_fetch(name, file) for file in MODEL_NAMES)), None)
-    if main is None:
-        raise FeedlineError(
-            f'The tokenizer "{name}" is not a local path, and no tokenizer.json or SentencePiece '
-            "model of that name is in the Hugging Face cache or could be fetched from the Hub. "
-            "Check the name, the network and HF_HUB_OFFLINE."
-        )
-    return _read(name, main, list(filter(None, configs)))
+    try:
+        location = locate(name, base, "The tokenizer")
+    except MissingFileError as error:
+        raise MissingFileError(f"{error} Name {_KINDS}.") from None
+    if location.kind == "file":
+        has_usual_name = os.path.basename(location.path) in MAIN_NAMES
+        configs = _configs_in(storage.parent(location.path)) if has_usual_name else {}
+        return _read(location.path, location.path, configs)
+    if location.kind == "folder":
+        return _read(location.path, _main_file_in(location.path), _configs_in(location.path))
+    if name.endswith((".json", ".model", ".tiktoken")):
+        raise MissingFileError(f"The tokenizer {name} does not exist. Name {_KINDS}.")
+    return _fetch_tokenizer(name)
 
 
-def _configs(folder: str) -> list[str]:
-    return list(filter(storage.exists, (storage.join(folder, name) for name in CONFIG_NAMES)))
+def _main_file_in(folder: str) -> str:
+    for name in MAIN_NAMES:
+        if storage.exists(path := storage.join(folder, name)):
+            return path
+    raise _no_main_file_error(folder)
 
 
-def _read(name: str, path: str, configs: list[str]) -> TokenizerFiles:
-    config: dict[str, Any] = {}
-    for file in configs:
-        try:
-            values = msgspec.json.decode(_without_mark(storage.read_bytes(file)), type=dict)
-        except (ValueError, RecursionError) as error:
-            raise FeedlineError(f"{file} is not a valid JSON object: {error}") from None
-        config |= {key: value for key, value in values.items() if value is not None}
-    return TokenizerFiles(name, _without_mark(storage.read_bytes(path)), config)
-
-
-def _without_mark(content: bytes) -> bytes:
-    return content.removeprefix(codecs.BOM_UTF8)
-
-
-def _no_file_error(folder: str) -> FeedlineError:
+def _no_main_file_error(place: str) -> FeedlineError:
     return FeedlineError(
-        f"{folder} has no tokenizer.json, tokenizer.model or spiece.model. transformers writes the "
-        "first with: AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)"
+        f"{place} has no {', '.join(MAIN_NAMES[:-1])} or {MAIN_NAMES[-1]}. transformers writes "
+        "the first with: AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)"
     )
 
 
-def _fetch(repository: str, file: str) -> str | None:
-    """The Hub's client honours HF_TOKEN, a stored login, its cache and HF_HUB_OFFLINE."""
-    from huggingface_hub import errors, hf_hub_download
+def _configs_in(folder: str) -> dict[str, str]:
+    paths = {name: storage.join(folder, name) for name in _CONFIG_NAMES}
+    return {name: path for name, path in paths.items() if storage.exists(path)}
 
+
+def _fetch_tokenizer(repository: str) -> TokenizerFiles:
+    """A file counts as absent only if the Hub said so. Without it the tokens could be others."""
+    unanswered: dict[str, hub.HubUnreachableError] = {}
+
+    def fetch(file: str) -> str | None:
+        try:
+            return hub.fetch(repository, file)
+        except hub.HubUnreachableError as error:
+            if file not in (_MAP_NAME, _ADDED_TOKENS_NAME):
+                raise
+            unanswered[file] = error
+            return None
+
+    main = next(filter(None, map(fetch, MAIN_NAMES)), None)
+    if main is None:
+        raise _no_main_file_error(f'The model "{repository}"')
+    paths = map_all(fetch, _CONFIG_NAMES, len(_CONFIG_NAMES))
+    fetched = dict(zip(_CONFIG_NAMES, paths, strict=True))
+    files = _read(repository, main, {name: path for name, path in fetched.items() if path})
+    for name, error in sorted(unanswered.items()):
+        _check_dispensable(files, name, error)
+    return files
+
+
+def _check_dispensable(files: TokenizerFiles, name: str, error: hub.HubUnreachableError) -> None:
+    """Decide whether to go on without knowing if one of the two older config files exists.
+
+    A cache that was filled for work without a network often has no record of them.
+    """
+    if "added_tokens_decoder" in files.config and files.named_token("eos"):
+        return  # the config file has replaced both, and transformers reads neither
+    if error.status not in (None, 404):
+        raise error
+    warn(
+        f'The Hugging Face cache does not say whether "{files.name}" has {name}. If it does, '
+        "the special tokens that it names are not used. To be sure, run once with access to the "
+        "Hub."
+    )
+
+
+def _read(name: str, main_path: str, config_paths: dict[str, str]) -> TokenizerFiles:
+    config: dict[str, Any] = {}
+    for file_name, path in config_paths.items():
+        if file_name != _ADDED_TOKENS_NAME:
+            values = _read_json(path, dict[str, Any])
+            config |= {key: value for key, value in values.items() if value is not None}
+    if _ADDED_TOKENS_NAME in config_paths and "added_tokens_decoder" not in config:
+        ids = _read_json(config_paths[_ADDED_TOKENS_NAME], dict[str, int])
+        config["added_tokens_decoder"] = {str(ids[token]): {"content": token} for token in ids}
+    return TokenizerFiles(name, _read_bytes(main_path), config)
+
+
+def _read_json(path: str, shape: Any) -> Any:
     try:
-        return str(hf_hub_download(repository, file))
-    except errors.GatedRepoError:
-        raise FeedlineError(
-            f'The model "{repository}" is gated. Accept its terms on its Hugging Face page, then '
-            "set HF_TOKEN to a token of that account, or run `hf auth login`."
-        ) from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise FeedlineError(
-            f'The tokenizer "{repository}" is neither a local path nor a model that Hugging Face '
-            f"shows you. For a private model set HF_TOKEN; otherwise name {_KINDS}."
-        ) from None
-    except errors.EntryNotFoundError:
-        return None
-    except (errors.HfHubHTTPError, OSError) as error:
-        cause = str(error).splitlines()[0]
-        raise FeedlineError(f'{file} of "{repository}" could not be fetched: {cause}') from None
+        return msgspec.json.decode(_read_bytes(path), type=shape)
+    except (ValueError, RecursionError) as error:
+        raise FeedlineError(f"{path} is not a valid JSON object: {error}") from None
+
+
+def _read_bytes(path: str) -> bytes:
+    return storage.read_bytes(path).removeprefix(codecs.BOM_UTF8)

@@ -7,7 +7,7 @@ are tables of fixed-width entries, so that ranks write them and readers read the
 import os
 import re
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline import storage
-from feedline.errors import FeedlineError
+from feedline.errors import FeedlineError, warn
 from feedline.storage.blobs import Blob
 from feedline.storage.versioned import MAX_JSON_BYTES, check_version, convert_versioned, decode_json
 from feedline.tokens.files import DatasetFiles
@@ -71,15 +71,41 @@ CHECKSUMS = MetaTable(
 )
 
 
-class TokenizerInfo(msgspec.Struct, frozen=True):
+class TokenizerInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     digest: str
     vocab_size: int
     eod_id: int | None
+    # The digest without the tokens that only its config files declare, if there are such tokens.
+    main_file_digest: str | None = None
+
+    def extends(self, other: "TokenizerInfo") -> bool:
+        """Whether this is `other` with the declared tokens, which feedline 0.1.0 ignored."""
+        return self.main_file_digest == other.digest
 
     def __str__(self) -> str:
         end = "no end token" if self.eod_id is None else f"end token {self.eod_id}"
         return f'"{self.name}" ({self.digest[:8]}, {self.vocab_size:,} ids, {end})'
+
+
+def agreed_tokenizer(tokenizers: Mapping[str, TokenizerInfo]) -> str | None:
+    """The key of a tokenizer that serves for all, or None if they differ. Keys say whose each is.
+
+    Tokenizers that differ only in their declared tokens are accepted with a warning.
+    """
+    extended = [owner for owner, info in tokenizers.items() if info.main_file_digest]
+    chosen = extended[0] if extended else next(iter(tokenizers))
+    fullest = tokenizers[chosen]
+    others = {owner: info for owner, info in tokenizers.items() if info.digest != fullest.digest}
+    if not all(map(fullest.extends, others.values())):
+        return None
+    if others:
+        warn(
+            f"{next(iter(others))} lacks the tokens that the config files of {fullest.name} "
+            f"declare, as data from feedline 0.1.0 does; {chosen} has them. All other ids are the "
+            "same. Prepare it again if its text holds those tokens."
+        )
+    return chosen
 
 
 class InputInfo(msgspec.Struct, frozen=True):

@@ -22,21 +22,21 @@ _SAMPLES_READ_AT_ONCE = 32
 class LoaderRun:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        self._split = open_split(recipe, "train")
-        self.mix = BatchBuilder(self._split).new_mix(recipe, run_code=False)
-        self.sample_tokens = self._split.samples.sample_tokens
+        self.split = open_split(recipe, "train")
+        self.mix = BatchBuilder(self.split).new_mix(recipe, run_code=False)
+        self.sample_tokens = self.split.samples.sample_tokens
 
     def planned_steps(self) -> int:
         """The recipe's steps, else those of the state, else as many as the samples would fill."""
         steps = self._recipe.unchecked("train", "steps")
         if isinstance(steps, int) and steps > 0:
             return steps
-        return self.mix.step or -(-sum(self._split.samples.sizes) // self.mix.rules.batch_size)
+        return self.mix.step or -(-sum(self.split.samples.sizes) // self.mix.rules.batch_size)
 
     def source(self, name: str, reporter: Reporter) -> TracedSource | None:
         """One that has left the recipe is sought where it last was."""
-        if name in self._split.sources:
-            return _LoaderSource(self._split, list(self._split.sources).index(name))
+        if name in self.split.sources:
+            return _LoaderSource(self.split, list(self.split.sources).index(name))
         saved = self.mix.sources[name]
         try:
             location = msgspec.convert(saved.location, DataSource)

@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-from typing import Any
 
 import torch
 
@@ -12,21 +11,20 @@ from feedline.models.network import Network
 from feedline.models.pretrained import CONFIG_FILE, WEIGHTS_FILE
 from feedline.models.transformers_form import transformers_name, unexportable_parts, write_config
 from feedline.storage.versioned import read_json, write_json
-from feedline.tokenizing.files import JSON_NAME, MODEL_NAMES
+from feedline.tokenizing.exporting import export_tokenizer
+from feedline.tokenizing.files import CONFIG_NAME, JSON_NAME, MODEL_NAME
 from feedline.training.checkpoints import TOKENIZER_FOLDER, Checkpoint
 from feedline.training.tensor_saving import write_tensors
 from feedline.training.weights import find_checkpoint
 
 _MARK_KEY = "feedline_version"  # in config.json; it tells our exports from other models
-_SENTENCEPIECE_FILE = MODEL_NAMES[0]
-_SETTINGS_FILE = "tokenizer_config.json"
 _GENERATION_FILE = "generation_config.json"
 _FILES = (
     CONFIG_FILE,
     WEIGHTS_FILE,
     JSON_NAME,
-    _SENTENCEPIECE_FILE,
-    _SETTINGS_FILE,
+    MODEL_NAME,
+    CONFIG_NAME,
     _GENERATION_FILE,
 )
 
@@ -83,56 +81,13 @@ def _weights(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
 
 
 def _stage_tokenizer(checkpoint: Checkpoint, staged: str) -> None:
-    """The data's tokenizer, made to give what the model was trained on: a text, then the end."""
-    storage.copy_folder(storage.join(checkpoint.folder, TOKENIZER_FOLDER), staged)
-    json_path = os.path.join(staged, JSON_NAME)
-    sentencepiece_path = os.path.join(staged, _SENTENCEPIECE_FILE)
-    if os.path.exists(json_path):
-        settings = _extend_tokenizers(json_path, checkpoint)
-    elif os.path.exists(sentencepiece_path):
-        settings = _extend_sentencepiece(sentencepiece_path, checkpoint)
-    else:
+    saved_folder = storage.join(checkpoint.folder, TOKENIZER_FOLDER)
+    if not storage.is_folder(saved_folder):
         raise FeedlineError(f"{checkpoint.folder} is damaged: it has no tokenizer.")
-    settings["model_input_names"] = ["input_ids", "attention_mask"]
-    settings["clean_up_tokenization_spaces"] = False
-    write_json(os.path.join(staged, _SETTINGS_FILE), settings)
-
-
-def _extend_tokenizers(path: str, checkpoint: Checkpoint) -> dict[str, Any]:
-    from tokenizers import Tokenizer, processors
-
-    config = checkpoint.config
-    tokenizer = Tokenizer.from_file(path)
-    tokenizer.add_special_tokens(checkpoint.manifest.appended_tokens)
-    end = tokenizer.id_to_token(config.eos_id)
-    # An alias, since a template cannot spell every token.
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single="$A end",
-        pair="$A end $B end",
-        special_tokens=[{"id": "end", "ids": [config.eos_id], "tokens": [end]}],
+    export_tokenizer(
+        saved_folder,
+        staged,
+        appended_tokens=checkpoint.manifest.appended_tokens,
+        eos_id=checkpoint.config.eos_id,
+        pad_id=checkpoint.config.pad_id,
     )
-    tokenizer.save(path)
-    return {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "eos_token": end,
-        "pad_token": tokenizer.id_to_token(config.pad_id),
-    }
-
-
-def _extend_sentencepiece(path: str, checkpoint: Checkpoint) -> dict[str, Any]:
-    from sentencepiece import SentencePieceProcessor
-
-    config = checkpoint.config
-    model = SentencePieceProcessor(model_file=path)
-    appended = enumerate(checkpoint.manifest.appended_tokens, model.get_piece_size())
-    return {
-        "tokenizer_class": "SentencePieceBackend",
-        "special_tokens_pattern": "eos",
-        "eos_token": model.id_to_piece(config.eos_id),
-        "pad_token": model.id_to_piece(config.pad_id),
-        "unk_token": model.id_to_piece(model.unk_id()),
-        "added_tokens_decoder": {
-            str(number): {"content": token, "special": True, "normalized": False}
-            for number, token in appended
-        },
-    }

@@ -1,4 +1,4 @@
-"""What the demo works on: this Python's own text, a tokenizer trained on it, and a recipe."""
+"""What the demo works on: this Python's own text, and a recipe."""
 
 import ast
 import contextlib
@@ -11,7 +11,6 @@ from pathlib import Path
 from feedline import storage
 from feedline.errors import FeedlineError
 
-VOCAB_SIZE = 2000
 STEPS = 150
 
 RECIPE = f"""\
@@ -57,7 +56,8 @@ _SHORTEST_DOCSTRING = 80
 
 def write_sources(prose_path: Path, code_path: Path) -> None:
     """Help topics and docstrings are the prose; top-level functions and classes are the code."""
-    prose, code = list(_help_topics()), []
+    prose = list(_help_topics())
+    code = []
     library = Path(sysconfig.get_path("stdlib"))
     for name, source, module in _modules(library):
         lines = source.split("\n")
@@ -73,26 +73,6 @@ def write_sources(prose_path: Path, code_path: Path) -> None:
         )
     _write_records(prose_path, prose)
     _write_records(code_path, code)
-
-
-def train_tokenizer(sources: Iterable[Path], folder: Path) -> None:
-    """Byte-level BPE, as GPT-2's, with T5's names and ids for padding and the end."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    special = {"pad_token": "<pad>", "eos_token": "</s>"}
-    trainer = trainers.BpeTrainer(
-        vocab_size=VOCAB_SIZE,
-        special_tokens=list(special.values()),
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    lines = (line for path in sources for line in path.read_bytes().splitlines())
-    tokenizer.train_from_iterator((json.loads(line)["text"] for line in lines), trainer)
-    storage.write_bytes(str(folder / "tokenizer_config.json"), json.dumps(special).encode())
-    storage.write_bytes(str(folder / "tokenizer.json"), tokenizer.to_str().encode())
 
 
 def _help_topics() -> Iterator[tuple[str, str]]:

@@ -6,7 +6,8 @@ text and keeps the end token, as with transformers' T5 tokenizer; the loss is co
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,9 @@ from feedline.loading.objectives.protocol import Arrays
 from feedline.loading.objectives.vocabulary import Vocabulary
 from feedline.loading.step_rows import StepRows
 from feedline.order.permutation import Ints
+
+if TYPE_CHECKING:
+    from feedline.tokenizing.truncating import TruncatingEncoder
 
 
 class _Encoded(NamedTuple):
@@ -45,12 +49,18 @@ class Seq2seq:
             "target_cut": targets.cut,
         }
 
+    @cached_property
+    def _encoder(self) -> "TruncatingEncoder":
+        from feedline.tokenizing.truncating import TruncatingEncoder  # causal data needs none
+
+        return TruncatingEncoder(self.vocabulary.tokenizer)
+
     def _encode(self, texts: list[str], length: int) -> _Encoded:
-        encoded = self.vocabulary.tokenizer.encode(texts)
-        counts = np.array([len(ids) for ids in encoded], np.int64)
+        encoded = self._encoder.encode(texts, length - 1)
+        counts = np.array([text.full_length for text in encoded], np.int64)
         kept = np.minimum(counts, length - 1)
         tokens = np.full((len(texts), length), self.vocabulary.pad_id, np.int64)
-        for row, ids, count in zip(tokens, encoded, kept, strict=True):
-            row[:count] = ids[:count]
+        for row, text, count in zip(tokens, encoded, kept, strict=True):
+            row[:count] = text.first_ids
             row[count] = self.vocabulary.eos_id
         return _Encoded(tokens, np.arange(length) <= kept[:, None], counts - kept)

@@ -1,0 +1,79 @@
+"""Tokens that are found in text before the model runs, and those that only a config file declares.
+
+transformers adds to a tokenizer whatever its folder declares in `tokenizer_config.json`,
+`special_tokens_map.json` or `added_tokens.json`. A model that was trained through transformers has
+seen those tokens, so we add the same ones, in the same order.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from feedline.errors import FeedlineError
+
+_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")  # in the order of transformers
+
+
+class AddedToken(msgspec.Struct, frozen=True, kw_only=True):
+    """An entry of `added_tokens` in a tokenizer.json."""
+
+    id: int = 0
+    content: str
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    normalized: bool = False
+    special: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it matches its own characters and no others, wherever they stand."""
+        return not (self.single_word or self.lstrip or self.rstrip)
+
+
+def declared_tokens(config: dict[str, Any], tokenizer_name: str) -> list[AddedToken]:
+    """Each token that the configuration declares, once, in the order in which ids are given.
+
+    The numbers in the files only set that order: transformers gives a new token the next free id.
+    """
+    try:
+        numbered = msgspec.convert(
+            config.get("added_tokens_decoder", {}), dict[int, dict[str, Any]], str_keys=True
+        )
+        tokens = [_as_token(numbered[number], special=False) for number in sorted(numbered)]
+        tokens += [_as_token(value, special=True) for value in _named_special_tokens(config)]
+    except msgspec.ValidationError as error:
+        raise FeedlineError(
+            f"The configuration of the tokenizer {tokenizer_name} declares a token wrongly: {error}"
+        ) from None
+    first_of: dict[str, AddedToken] = {}
+    for token in tokens:
+        if token.content:
+            first_of.setdefault(token.content, token)
+    return list(first_of.values())
+
+
+def as_config(tokens: Iterable[AddedToken]) -> dict[str, Any]:
+    """The value of `added_tokens_decoder` that declares these tokens."""
+    entries = [msgspec.structs.asdict(token) for token in tokens]
+    return {str(entry.pop("id")): entry for entry in entries}
+
+
+def _named_special_tokens(config: dict[str, Any]) -> list[Any]:
+    usual_keys = [f"{role}_token" for role in _ROLES]
+    other_keys = [key for key in config if key.endswith("_token") and key not in usual_keys]
+    values = [config.get(key) for key in usual_keys + other_keys]
+    extra = config.get("extra_special_tokens") or config.get("additional_special_tokens")
+    if isinstance(extra, dict):
+        values += extra.values()
+    elif isinstance(extra, list):
+        values += extra
+    return [value for value in values if isinstance(value, str | dict)]  # not `add_bos_token`
+
+
+def _as_token(value: str | dict[str, Any], special: bool) -> AddedToken:
+    fields: dict[str, Any] = {"content": value} if isinstance(value, str) else dict(value)
+    fields["special"] = special or fields.get("special", False)
+    fields.setdefault("normalized", not fields["special"])
+    return msgspec.convert(fields, AddedToken)
