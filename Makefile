@@ -3,20 +3,33 @@
 PYTHON ?= python3
 PYTEST_ARGS ?=
 
-.PHONY: demo test lint clean
+# One thread a process: the tests run two at a time, and many start several ranks.
+PYTEST = PATH="$(CURDIR)/.venv-test/bin:$$PATH" OMP_NUM_THREADS=1 pytest
+
+.PHONY: demo test test-tokenizers-1 test-gpu lint bench-env clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/feedline demo
 
-# One thread a process: the tests run two at a time, and many start several ranks.
-test: .venv-test/ready
-	PATH="$(CURDIR)/.venv-test/bin:$$PATH" OMP_NUM_THREADS=1 pytest -n 2 $(PYTEST_ARGS)
+test: .venv-test/side-ready
+	$(PYTEST) -n 2 $(PYTEST_ARGS)
+
+# transformers holds the environment at tokenizers 0.2x, so 1.x lies in a folder beside it.
+test-tokenizers-1: .venv-test/side-ready
+	PYTHONPATH="$(CURDIR)/.venv-test/tokenizers-1" $(PYTEST) -n 2 tests/tokenizing $(PYTEST_ARGS)
+
+test-gpu: .venv-test/ready
+	FEEDLINE_TEST_GPU=1 $(PYTEST) tests/gpu $(PYTEST_ARGS)
 
 lint: .venv-test/ready
 	.venv-test/bin/ruff check
 	.venv-test/bin/ruff format --check
 	.venv-test/bin/mypy --strict
 	.venv-test/bin/lint-imports
+
+# The peers of benchmarks/, kept apart so that they change no version that the tests use.
+bench-env: .venv-test/side-ready
+	$(call install-beside,peers,-r benchmarks/peers.txt)
 
 clean:
 	rm -rf .venv-demo .venv-test
@@ -28,4 +41,12 @@ clean:
 		"feedline needs Python 3.11 or later. Name one with: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --progress-bar off -c constraints.txt -e ".[$(EXTRAS)]"
+	touch $@
+
+install-beside = rm -rf .venv-test/$(1) && \
+	.venv-test/bin/pip install --quiet --no-deps --no-compile --target .venv-test/$(1) $(2)
+
+.venv-test/side-ready: .venv-test/ready tests/real-tokenizers.txt
+	$(call install-beside,makers,-r tests/real-tokenizers.txt)
+	$(call install-beside,tokenizers-1,tokenizers==1.0.0)
 	touch $@
