@@ -130,9 +130,6 @@ class TerminalReporter(Reporter):
             print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
 
 
-Progress = TerminalReporter  # SHIM
-
-
 def _duration(seconds: float) -> str:
     return str(timedelta(seconds=min(round(seconds), _MAX_SECONDS_LEFT)))
 

@@ -14,7 +14,6 @@ from feedline.models.config import T5Config
 from feedline.models.tensor_file import TensorFile
 from feedline.recipe.training import Count
 from feedline.runs.checkpoints import MANIFEST_FILE
-from feedline.runs.checkpoints import complete_checkpoints as complete_checkpoints  # SHIM
 from feedline.storage.versioned import read_versioned
 
 if TYPE_CHECKING:

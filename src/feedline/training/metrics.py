@@ -1,1 +1,0 @@
-from feedline.runs.metrics import read_metrics as read_metrics  # SHIM
