@@ -3,7 +3,7 @@
 import io
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Self
 
@@ -32,11 +32,6 @@ class Blob(ABC):
     def read_into(self, offset: int, target: memoryview) -> None:
         """Fill `target`, a view of bytes. For a local file that saves a copy."""
         target[:] = self.read(offset, len(target))
-
-    def read_each(self, offsets: Iterable[int], targets: Iterable[Any]) -> None:
-        """Fill each target, a contiguous buffer, from its offset. A local file is opened once."""
-        for offset, target in zip(offsets, targets, strict=True):
-            self.read_into(offset, memoryview(target).cast("B"))
 
     def read_many(self, offsets: Sequence[int], length: int) -> list[bytes]:
         """`length` bytes from each offset. A local file is opened once."""

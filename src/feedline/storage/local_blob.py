@@ -5,9 +5,9 @@ import dataclasses
 import os
 import stat
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Self
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Self
 
 import xxhash
 
@@ -67,14 +67,13 @@ class LocalBlob(Blob):
 
     def read_into(self, offset: int, target: memoryview) -> None:
         self._check_range(offset, len(target))
-        self.read_each([offset], [target])
-
-    def read_each(self, offsets: Iterable[int], targets: Iterable[Any]) -> None:
         with self._reading() as descriptor:
-            for offset, target in zip(offsets, targets, strict=True):
+            while len(target):  # one call gives 2 GiB at most, and less on some systems
                 count = os.preadv(descriptor, [target], offset)
-                if count != target.nbytes:
-                    self._read_remainder(descriptor, offset, memoryview(target).cast("B"), count)
+                if not count:
+                    raise changed_error(self.path)
+                target = target[count:]
+                offset += count
 
     def read_many(self, offsets: Sequence[int], length: int) -> list[bytes]:
         with self._reading() as descriptor:
@@ -159,15 +158,6 @@ class LocalBlob(Blob):
         if not content:
             raise changed_error(self.path)
         return content + self.read(offset + len(content), length - len(content))
-
-    def _read_remainder(self, descriptor: int, offset: int, target: memoryview, done: int) -> None:
-        """Go on after a short read. One call gives 2 GiB at most, and less on some systems."""
-        self._check_range(offset, len(target))
-        while done < len(target):
-            count = os.preadv(descriptor, [target[done:]], offset + done)
-            if not count:
-                raise changed_error(self.path)
-            done += count
 
     def _verify(self, descriptor: int) -> None:
         """Raise unless the open file is this version."""
