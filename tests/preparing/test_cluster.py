@@ -1,5 +1,6 @@
 """Any number of ranks, and a kill at any moment, give the bytes of one unbroken process."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -17,6 +18,7 @@ from support.crashing import launch
 from support.loopback import rank_environment, rendezvous
 from support.small_blocks import FEEDLINE
 
+from feedline import TokenWriter
 from feedline.ranks import find_launch, usable_cores
 from feedline.storage.staging import StagingFolder
 
@@ -207,6 +209,30 @@ def test_ranks_that_name_different_inputs_are_refused(words):
     statuses, texts = launch([*words, "{rank}.jsonl"], 2)
     assert statuses == [1, 1]
     assert "The ranks name different inputs" in texts[0]
+
+
+def test_no_file_is_removed_while_it_is_open(commands, monkeypatch):
+    """NFS would keep it under another name, and so `out.partial` could not be removed."""
+    unlink = os.unlink
+    removed = []
+
+    def checked(path, dir_fd=None):
+        status = os.stat(path, dir_fd=dir_fd)
+        for descriptor in map(int, os.listdir("/dev/fd")):
+            with contextlib.suppress(OSError):  # that of the listing itself
+                is_open = os.path.samestat(status, os.fstat(descriptor))
+                assert not is_open or str(path).endswith("feedline.lock"), path
+        removed.append(path)
+        unlink(path, dir_fd=dir_fd)
+
+    monkeypatch.setattr(os, "unlink", checked)
+    for words in [*commands.values(), ["shuffle", "corpus/d.jsonl"]]:
+        run(*words, "-o", "out", "--workers", 1)
+    refusal(*commands["prepare"], "-o", "out", "--key", "missing")
+    with TokenWriter("out") as writer:
+        writer.add_document([1])
+    assert len(removed) > 30
+    assert not os.path.exists("out.partial")
 
 
 def test_a_second_job_at_the_same_output_is_refused(commands, folder):

@@ -1,3 +1,4 @@
+import faulthandler
 import gzip
 import itertools
 import json
@@ -16,12 +17,12 @@ from support.commands import refusal, run
 from support.small_blocks import FEEDLINE
 
 from feedline.errors import FeedlineWarning
-from feedline.jobs.items import Items, sort_order
+from feedline.jobs.items import Items, sort_order, take_bytes
 from feedline.jobs.sorting import Sorter
 from feedline.jobs.spool import Spool
 from feedline.order.corpus import record_keys
 from feedline.order.hashing import derive_key
-from feedline.preparing import shuffle_scatter
+from feedline.preparing import shuffle_in_memory, shuffle_scatter
 from feedline.storage import local
 
 MASK = 2**64 - 1
@@ -168,6 +169,8 @@ def test_headers_must_agree_and_one_alone_is_kept():
     Path("a.tsv").write_text("id\ttext\n")
     Path("b.tsv").write_text("text\tid\na\t1\n")
     assert "need the same columns" in refusal("shuffle", "a.tsv", "b.tsv", "-o", "x", "--header")
+    Path("c.csv").write_text("sep=;\nid;text\n")
+    assert "a note for Excel" in refusal("shuffle", "c.csv", "-o", "x", "--header")
     for memory in ("4G", "1"):
         run("shuffle", "a.tsv", "-o", "x", "--header", "--memory", memory)
         assert Path("x").read_text() == "id\ttext\n"
@@ -216,6 +219,26 @@ def test_odd_lines_that_are_whole_records_are_shuffled_as_they_are(name, lines):
     Path(name).write_bytes(b"".join(lines))
     run("shuffle", name, "-o", "out", "--seed", 5)
     assert Path("out").read_bytes() == in_order([lines], 5)
+
+
+def test_a_file_that_is_cut_while_it_is_mapped_gives_an_error(files, monkeypatch):
+    Path("a").write_bytes(b"".join(files[0]))
+
+    def cut_and_take(*arguments):
+        faulthandler.disable()  # or pytest would report the child's crash
+        os.truncate("a", 0)
+        return take_bytes(*arguments)
+
+    monkeypatch.setattr(shuffle_in_memory, "take_bytes", cut_and_take)
+    assert "a was changed or replaced" in refusal("shuffle", "a", "-o", "out")
+    assert not os.path.exists("out")
+
+
+def test_a_pipe_is_not_read_if_the_output_cannot_be_written():
+    Path("file").touch()
+    with subprocess.Popen([*FEEDLINE, "shuffle", "-o", "file/out"], stdin=-1, stderr=-1) as job:
+        assert job.wait(timeout=60) == 1
+        assert b"Cannot write in" in job.stderr.read()
 
 
 def test_lines_may_end_in_a_carriage_return():

@@ -142,6 +142,8 @@ def shuffle(
             raise FeedlineError("Several ranks cannot share a pipe. Name the input and -o FILE.")
         if shards and target in pipes:
             raise FeedlineError("--shards needs -o FILE, after which the shards are named.")
+        if pipes and target not in pipes:  # what has been read from a pipe cannot be read again
+            storage.check_writable(storage.parent(target))
         folder = stack.enter_context(_temporary_folder(executor.resources.scratch)) if pipes else ""
         paths = [_saved(path, folder, n) if path in pipes else path for n, path in enumerate(paths)]
         stream = None

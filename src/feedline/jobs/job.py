@@ -25,6 +25,7 @@ from feedline.storage.staging import StagingFolder, scratch_folder, stage_folder
 
 T = TypeVar("T")
 
+_SCRATCH_FORMAT = 2  # raise it when receipts or scratch files change, so that old ones go unused
 _VALID = "valid"  # a file that is made last and removed first: without it, a folder does not count
 
 
@@ -34,7 +35,8 @@ class Job:
     def __init__(self, executor: Executor, output: str, identity: object) -> None:
         self.executor = executor
         self.output = output
-        name = hashlib.blake2b(repr((__version__, identity)).encode(), digest_size=12).hexdigest()
+        described = repr((__version__, _SCRATCH_FORMAT, identity))
+        name = hashlib.blake2b(described.encode(), digest_size=12).hexdigest()
         chosen_scratch = executor.resources.scratch
         if chosen_scratch:
             refusal = "--scratch must be a folder on a file system, not on S3."

@@ -75,6 +75,16 @@ def run_tasks(
         pool.close()
 
 
+def run_in_child(function: Callable[[], Iterable[Result]]) -> Generator[Result, None, None]:
+    """Yield the results of one call in a worker, so that a crash there is an error here."""
+    pool = _WorkerPool(lambda _: function(), size=1)
+    try:
+        pool.give(None)
+        yield from (result for result in pool.wait() if result is not None)
+    finally:
+        pool.close()
+
+
 class _WorkerPool:
     def __init__(self, function: Callable[[Any], Iterable[Any]], size: int) -> None:
         self._function = function

@@ -1,10 +1,7 @@
 """`feedline shuffle`: the lines of many files in a uniform order. Lines are never parsed."""
 
 import bisect
-import itertools
-import os
 import secrets
-import stat
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO
@@ -17,16 +14,14 @@ from feedline.corpus.blocks import open_corpus
 from feedline.corpus.inputs import Input
 from feedline.jobs.executor import Executor
 from feedline.jobs.job import Job, identity_of, open_job
-from feedline.jobs.journal import Receipt
 from feedline.jobs.phases import cut_spans, run_spans
-from feedline.jobs.publishing import publish
-from feedline.preparing.shuffle_in_memory import MappedLines, map_lines
+from feedline.jobs.scattered import Scattered
+from feedline.preparing.shuffle_in_memory import shuffle_in_memory
+from feedline.preparing.shuffle_output import ShuffleOutput
 from feedline.preparing.shuffle_paths import check_inputs, output_paths, warn_of_earlier_outputs
 from feedline.preparing.shuffle_records import inspect_inputs
-from feedline.preparing.shuffle_scatter import ScatteredLines, scatter_lines
+from feedline.preparing.shuffle_scatter import scatter_lines
 from feedline.storage import local
-
-_RELEASE_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -62,18 +57,21 @@ def shuffle(
     with open_job(executor, output, outputs, identity) as job:
         job.check_space(output_bytes)
         records = executor.on_rank_zero(lambda: inspect_inputs(corpus, options.header))
+        if records.header:
+            executor.report.say(records.describe_header())
         seed = _drawn_seed(job) if options.seed is None else options.seed
-        source: MappedLines | ScatteredLines | None = map_lines(executor, corpus, records, seed)
-        if source is None:
+        destination = ShuffleOutput(job, records.header, stream, outputs)
+        counts = shuffle_in_memory(corpus, records, seed, destination)
+        if counts is None:
             job.check_space(output_bytes, scratch_bytes=corpus.size)
-            source = scatter_lines(job, corpus, records, seed)
-        if stream:
-            stream.write(records.header)
-            stream.writelines(text.data for text in _all_text(source))
-            stream.flush()
-        else:
-            _write_files(job, source, records.header, outputs)
-    return Shuffled(seed, source.lines, source.blank_lines, outputs)
+            scattered, counts = scatter_lines(job, corpus, records, seed)
+            if stream:
+                _write_stream(scattered, records.header, stream)
+            else:
+                _write_shards(scattered, destination)
+        if not stream:
+            destination.publish_shards()
+    return Shuffled(seed, counts.lines, counts.blank_lines, outputs)
 
 
 def _drawn_seed(job: Job) -> int:
@@ -84,66 +82,24 @@ def _drawn_seed(job: Job) -> int:
     return seed
 
 
-def _all_text(source: MappedLines | ScatteredLines) -> Iterator[NDArray[np.uint8]]:
-    if isinstance(source, MappedLines):
-        yield from source.read(0, source.lines)
-    elif source.lines:
-        costs = source.scattered.costs
-        for buckets in cut_spans(costs, source.scattered.span_cost(int(costs.sum()))):
-            yield from (items.columns[0] for items in source.scattered.in_order(buckets))
+def _write_stream(scattered: Scattered, header: bytes, stream: BinaryIO) -> None:
+    stream.write(header)
+    if scattered.counts.any():
+        costs = scattered.costs
+        for buckets in cut_spans(costs, scattered.span_cost(int(costs.sum()))):
+            stream.writelines(items.columns[0].data for items in scattered.in_order(buckets))
+    stream.flush()
 
 
-def _write_files(
-    job: Job, source: MappedLines | ScatteredLines, header: bytes, outputs: list[str]
-) -> None:
-    """The shards lie end to end in the one order."""
-    staged = [os.path.join(job.folder, str(number)) for number in range(len(outputs))]
-    lines_before = [source.lines * number // len(staged) for number in range(len(staged) + 1)]
-    if isinstance(source, MappedLines):
-        _write_mapped(job, source, staged, lines_before, len(header))
-    else:
-        _write_scattered(job, source, staged, lines_before, len(header))
-
-    def finish() -> None:
-        for path, output in zip(staged, outputs, strict=True):
-            if header:
-                with local.writing(path) as descriptor:
-                    local.write_at(descriptor, 0, header)
-            if os.path.isfile(output):  # a private file that is shuffled in place stays private
-                os.chmod(path, os.stat(output).st_mode & 0o777 | stat.S_IRUSR | stat.S_IWUSR)
-
-    job.executor.on_rank_zero(finish)
-    publish(job, list(zip(staged, outputs, strict=True)))
-
-
-def _write_mapped(
-    job: Job, source: MappedLines, paths: list[str], lines_before: list[int], header_bytes: int
-) -> None:
-    def write(shard: int) -> Iterator[Receipt]:
-        with local.writing(paths[shard]) as descriptor:
-            offset = header_bytes
-            for text in source.read(lines_before[shard], lines_before[shard + 1]):
-                offset = local.write_at(descriptor, offset, text)
-                if offset % _RELEASE_BYTES < len(text):
-                    local.release(descriptor)
-                yield Receipt(len(text))
-        local.sync(paths[shard])
-
-    sizes = [source.size(start, stop) for start, stop in itertools.pairwise(lines_before)]
-    _create_shards(job, paths, sizes, header_bytes)
-    job.executor.run("Writing", sum(sizes), write, range(len(paths)), workers=1)
-
-
-def _write_scattered(
-    job: Job, source: ScatteredLines, paths: list[str], lines_before: list[int], header_bytes: int
-) -> None:
+def _write_shards(scattered: Scattered, output: ShuffleOutput) -> None:
     """Offsets count in the text of all shards end to end, without their headers."""
-    scattered = source.scattered
+    paths = output.staged
+    lines = int(scattered.counts.sum())
     bucket_bytes = scattered.sizes[:, 1]
     bucket_offsets = offsets_of(bucket_bytes).tolist()
-    shard_offsets = scattered.bytes_before(lines_before)[:, 0].tolist()
-    _create_shards(job, paths, np.diff(shard_offsets).tolist(), header_bytes)
-    if not source.lines:
+    shard_offsets = scattered.bytes_before(output.lines_before(lines))[:, 0].tolist()
+    output.create_shards(np.diff(shard_offsets).tolist())
+    if not lines:
         return
 
     def write_text(offset: int, text: NDArray[np.uint8]) -> None:
@@ -151,7 +107,7 @@ def _write_scattered(
             shard = bisect.bisect_right(shard_offsets, offset) - 1
             count = min(len(text), shard_offsets[shard + 1] - offset)
             with local.writing(paths[shard]) as descriptor:
-                in_shard = header_bytes + offset - shard_offsets[shard]
+                in_shard = len(output.header) + offset - shard_offsets[shard]
                 local.write_at(descriptor, in_shard, text[:count])
             offset += count
             text = text[count:]
@@ -168,7 +124,7 @@ def _write_scattered(
         return paths[first : bisect.bisect_left(shard_offsets, bucket_offsets[buckets.stop])]
 
     run_spans(
-        job,
+        output.job,
         "write",
         "Writing",
         write_buckets,
@@ -177,8 +133,3 @@ def _write_scattered(
         span_cost=scattered.span_cost(int(scattered.costs.sum())),
         files=lambda buckets, results: shards_of(buckets),
     )
-
-
-def _create_shards(job: Job, paths: list[str], text_bytes: list[int], header_bytes: int) -> None:
-    sizes = {path: header_bytes + size for path, size in zip(paths, text_bytes, strict=True)}
-    job.create_files("write", sizes)

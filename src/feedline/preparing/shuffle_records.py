@@ -58,6 +58,9 @@ class LineRecords:
     header: bytes  # to put on top of each output; empty without --header
     _files: list[_File]
 
+    def describe_header(self) -> str:
+        return f"Header: {_shown(self.header)}"
+
     @property
     def header_lines(self) -> int:
         """Of each input."""
@@ -150,6 +153,11 @@ def _common_header(files: list[tuple[str, _File]]) -> bytes:
     if not headers:
         return b""
     first_path, header = headers[0]
+    if re.fullmatch(rb"sep=.\s*", header):
+        raise InputError(
+            f"--header: {first_path} begins with {_shown(header)}, which is a note for Excel and "
+            "not the names of the columns. Remove that line."
+        )
     for path, other in headers:
         if other.rstrip(b"\r\n") != header.rstrip(b"\r\n"):
             raise InputError(

@@ -1,7 +1,6 @@
 """The first half of a shuffle of lines: number them, give them keys, and scatter them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -16,18 +15,12 @@ from feedline.jobs.phases import cut_spans, open_phase, run_spans
 from feedline.jobs.scattered import Scattered, open_sorter
 from feedline.jobs.spool import Address
 from feedline.order.corpus import record_keys
+from feedline.preparing.shuffle_output import LineCounts
 from feedline.preparing.shuffle_records import LineRecords
 
 LINE = np.dtype([("key", "<u8"), ("file", "<u4"), ("sizes", "<u4", (1,))])
 
 _COUNTED_BLOCKS = 8  # by one task
-
-
-@dataclass(frozen=True)
-class ScatteredLines:
-    scattered: Scattered
-    lines: int
-    blank_lines: int
 
 
 class _Count(NamedTuple):
@@ -50,7 +43,9 @@ class _SpillReceipt(Receipt, frozen=True):
     blocks: list[_ScatteredBlock]
 
 
-def scatter_lines(job: Job, corpus: Corpus, records: LineRecords, seed: int) -> ScatteredLines:
+def scatter_lines(
+    job: Job, corpus: Corpus, records: LineRecords, seed: int
+) -> tuple[Scattered, LineCounts]:
     executor = job.executor
     size_is_known = all(entry.kind == "plain" for entry in corpus.inputs)
     sorter = open_sorter(job, LINE, corpus.size if size_is_known else None, corpus.block_bytes)
@@ -98,7 +93,7 @@ def scatter_lines(job: Job, corpus: Corpus, records: LineRecords, seed: int) -> 
     )
     scattered = Scattered.of(executor, sorter, [receipt.spill for receipt in receipts])
     blank_lines = sum(block.blank_lines for receipt in receipts for block in receipt.blocks)
-    return ScatteredLines(scattered, int(scattered.counts.sum()), blank_lines)
+    return scattered, LineCounts(int(scattered.counts.sum()), blank_lines)
 
 
 def _counts_before(job: Job, corpus: Corpus, file_ranges: list[FileRange]) -> list[_Count]:
