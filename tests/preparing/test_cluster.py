@@ -1,6 +1,7 @@
 """Any number of ranks, and a kill at any moment, give the bytes of one unbroken process."""
 
 import contextlib
+import gzip
 import os
 import re
 import shutil
@@ -195,7 +196,8 @@ def test_an_error_on_one_rank_ends_all_with_its_message(commands, name, content,
 
 def test_a_fault_in_the_input_of_another_rank_removes_the_scratch_files():
     Path("a.jsonl").write_bytes(jsonl(["one"]))
-    Path("b.jsonl.gz").write_bytes(b"\x1f\x8b\x08")
+    # Rank 0 looks at the start of every file, so the damage lies further in.
+    Path("b.jsonl.gz").write_bytes(gzip.compress(jsonl(["x" * 100_000] * 3)) + b"\x1f\x8b\x08")
     statuses, texts = launch(["shuffle", "a.jsonl", "b.jsonl.gz", "-o", "out"], 2)
     assert statuses == [1, 1]
     assert "rank 1: " in texts[0]

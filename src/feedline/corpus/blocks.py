@@ -12,7 +12,7 @@ import numpy as np
 from feedline.corpus.inputs import Input
 from feedline.corpus.lines import Lines, split_lines
 from feedline.corpus.records import Advice
-from feedline.corpus.streams import text_chunks
+from feedline.corpus.streams import HEAD_BYTES, text_chunks
 from feedline.corpus.text_blocks import TextBlock, cut_stream, find_line_end, read_plain_block
 from feedline.errors import InputError
 from feedline.threads import map_all
@@ -143,7 +143,7 @@ class Corpus:
 
     def _text_blocks(self, entry: Input) -> Iterator[tuple[TextBlock, float]]:
         """Each block's text, and the share of the file that has been read with it."""
-        file = entry.blob.stream(4 << 20)
+        file = entry.blob.stream(max(self.block_bytes, HEAD_BYTES))
         chunks = text_chunks(file, entry.path)
         for content in cut_stream(chunks, self.block_bytes, self.max_record_bytes):
             yield content, file.tell() / entry.blob.size
