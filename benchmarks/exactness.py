@@ -1,49 +1,80 @@
-"""The fast engines against the reference, on more than the tests have time for.
+"""The fast engines against their makers' libraries, on more than the tests have time for.
 
-Every code point is tried next to letters, digits, spaces and a contraction; then all of `docs`.
+Every code point is tried next to letters, digits, spaces and a contraction; then the documents of
+`docs`. The last column is a hash of all our ids, which is the same under both generations of
+tokenizers. Under 1.x the code points that it treats otherwise than 0.23 count as differing.
 
-Usage: python benchmarks/exactness.py [TOKENIZER...]
+Usage: python benchmarks/exactness.py [--every N] [FAMILY_OR_TOKENIZER...]
 """
 
+import argparse
+import hashlib
 import json
-import sys
+import os
+from multiprocessing import Pool
+from pathlib import Path
 
-import numpy as np
-from harness import corpus, table
+from harness import corpus, table, tokenizer_file
 
-from feedline.tokenizing.encoder import choose_engine
-from feedline.tokenizing.engine import Engine
+from feedline.tokenizing.engines import choose_engine
 from feedline.tokenizing.reference import load_tokenizer
 
-NAMES = (
-    "openai-community/gpt2",
-    "google-t5/t5-small",
-    "google/flan-t5-small",
-    "FacebookAI/xlm-roberta-base",
-    "google-bert/bert-base-uncased",
-)
+# isort: split
+from support.families import FAMILIES, hub_json, makers_encoder
+
+_BATCH = 2000
 
 
-def differing(engine, texts):
-    count = 0
-    for start in range(0, len(texts), 2000):
-        batch = texts[start : start + 2000]
-        ours, theirs = engine.encode(batch), Engine(engine.reference).encode(batch)
-        if not all(map(np.array_equal, ours, theirs)):
-            count += sum(ours.row(row) != theirs.row(row) for row in range(len(batch)))
-    return count
+def code_point_texts():
+    """Of the planes in use. Each ideograph and Hangul syllable is like its neighbours."""
+    alike = [range(0x3500, 0x4D00), range(0x4F00, 0x9F00), range(0xAD00, 0xD700)]
+    alike += [range(0xE100, 0xF800), range(0x20100, 0x2A600)]
+    points = [*range(0xD800), *range(0xE000, 0x34000), *range(0xE0000, 0xE1000)]
+    points = [p for p in points if p % 16 == 0 or not any(p in span for span in alike)]
+    return [f"{c}'s a{c}b A{c}B 1{c}2 {c}  {c}\n{c}" for c in map(chr, points)]
+
+
+def compare(name, every):
+    if name in FAMILIES:
+        path = tokenizer_file(name)
+    else:
+        path = Path(name) if os.path.exists(name) else hub_json(name)
+    engine = choose_engine(load_tokenizer(path))
+    library = makers_encoder(path)
+    lines = corpus("docs").read_bytes().splitlines()[::every]
+    digest = hashlib.sha256()
+    counts = []
+    for texts in (code_point_texts(), [json.loads(line)["text"] for line in lines]):
+        differing = 0
+        for start in range(0, len(texts), _BATCH):
+            batch = texts[start : start + _BATCH]
+            ours = engine.encode(batch)
+            digest.update(ours.ids.tobytes() + ours.lengths.tobytes())
+            pairs = zip(batch, ours.rows(), library(batch), strict=True)
+            # The library finds special tokens in text, and we keep them as text.
+            differing += sum(
+                found != wanted and found != engine.reference.encode([text])[0]
+                if spells_special_token(text)
+                else found != wanted
+                for text, found, wanted in pairs
+            )
+        counts.append(f"{differing} of {len(texts):,}")
+    return name, engine.name, *counts, digest.hexdigest()[:8]
+
+
+def spells_special_token(text):
+    return any(token in text for token in ("<s>", "</s>", "<unk>", "<pad>", "[PAD]", "[MASK]"))
 
 
 def main():
-    planes = [*range(0xD800), *range(0xE000, 0x34000), *range(0xE0000, 0xE1000)]  # all in use
-    points = [f"{c}'s a{c}b 1{c}2 {c}  {c}\n{c}" for c in map(chr, planes)]
-    docs = [json.loads(line)["text"] for line in corpus("docs").read_bytes().splitlines()]
-    rows = []
-    for name in sys.argv[1:] or NAMES:
-        engine = choose_engine(load_tokenizer(name))
-        counts = (f"{differing(engine, texts)} of {len(texts):,}" for texts in (points, docs))
-        rows.append((name, engine.name, *counts))
-    table(("Tokenizer", "Engine", "Code points that differ", "Documents that differ"), rows)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=[*FAMILIES, "FacebookAI/xlm-roberta-base"])
+    parser.add_argument("--every", type=int, default=1, help="take every Nth document")
+    given = parser.parse_args()
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    with Pool(maxtasksperchild=1) as pool:
+        rows = pool.starmap(compare, [(name, given.every) for name in given.names], chunksize=1)
+    table(("Tokenizer", "Engine", "Code points that differ", "Documents that differ", "Ids"), rows)
 
 
 if __name__ == "__main__":

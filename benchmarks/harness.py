@@ -12,6 +12,7 @@ import contextlib
 import gzip
 import json
 import os
+import re
 import shlex
 import shutil
 import statistics
@@ -26,12 +27,17 @@ WORK = Path(os.environ.get("FEEDLINE_BENCH_DIR") or Path(__file__).parent / "wor
 
 FEEDLINE = [sys.executable, "-m", "feedline"]
 
+# Folders beside the environment: `make bench-env` fills the first, and `make test` the second.
+PEERS = Path(sys.prefix, "peers")
+TOKENIZERS_1 = Path(sys.prefix, "tokenizers-1")
+
 _PACKAGES = ("linux-doc-6.1", "python3.11-doc", "perl-doc", "dict-gcide")
 _BREAK = "\n\n"
 
 
 # An installed package has its bytecode, and a checkout may not.
 compileall.compile_dir(Path(__file__).parents[1] / "src", quiet=1)
+sys.path.append(str(Path(__file__).parents[1] / "tests"))  # for `support`
 
 
 def corpus(name):
@@ -45,6 +51,22 @@ def corpus(name):
             file.writelines(build())
         part.rename(path)
     return path
+
+
+def tokenizer_file(family):
+    """The file of a family of tests/support/families.py, at its full size."""
+    from support import families
+
+    folder = WORK / "tokenizers" / re.sub(r"\W+", "-", family)
+    if built := list(folder.glob("tokenizer.*")):
+        return built[0]
+    return families.write(families.FAMILIES[family](None), folder)
+
+
+def with_path(*folders):
+    """The start of a command that has these folders in front of its PYTHONPATH."""
+    inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    return ["env", "PYTHONPATH=" + os.pathsep.join(filter(None, [*map(str, folders), *inherited]))]
 
 
 def _docs():

@@ -56,8 +56,13 @@ def declared_tokens(config: dict[str, Any], tokenizer_name: str) -> list[AddedTo
 
 def as_config(tokens: Iterable[AddedToken]) -> dict[str, Any]:
     """The value of `added_tokens_decoder` that declares these tokens."""
-    entries = [msgspec.structs.asdict(token) for token in tokens]
-    return {str(entry.pop("id")): entry for entry in entries}
+    return {str(token.id): without_id(token) for token in tokens}
+
+
+def without_id(token: AddedToken) -> dict[str, Any]:
+    fields = msgspec.structs.asdict(token)
+    del fields["id"]
+    return fields
 
 
 def _named_special_tokens(config: dict[str, Any]) -> list[Any]:

@@ -96,7 +96,7 @@ class JsonBpe(_ByteLevelBpe):
     @cached_property
     def _json(self) -> bytes:
         vocab = self._vocab
-        merges = self._model.merges
+        merges = self._model.pairs
         # The reference never gives a token such as a plain " ". gigatoken takes it for its "Ġ".
         foreign = {*patterns.unspellable_tokens(vocab), *(vocab.keys() & {""})}
         if foreign:

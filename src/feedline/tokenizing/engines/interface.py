@@ -7,7 +7,7 @@ from typing import AnyStr
 
 import numpy as np
 
-from feedline.arrays import Ragged
+from feedline.arrays import Ragged, offsets_of
 from feedline.tokenizing.engines.cuts import Cuts
 from feedline.tokenizing.reference import Reference
 
@@ -73,14 +73,14 @@ class FastEngine(Engine, ABC):
 
 
 def batches_of(texts: Sequence[AnyStr], characters: int) -> Iterator[Sequence[AnyStr]]:
+    """Each batch ends with the text that takes it to `characters`."""
+    # Each text counts a little more, so that a batch of empty texts ends too.
+    offsets = offsets_of(np.fromiter(map(len, texts), np.int64, len(texts)) + 8)
     start = 0
-    size = 0
-    for stop, length in enumerate(map(len, texts), 1):
-        size += length + 8  # so that a batch of empty texts ends too
-        if size >= characters or stop == len(texts):
-            yield texts[start:stop]
-            start = stop
-            size = 0
+    while start < len(texts):
+        stop = int(offsets.searchsorted(offsets[start] + characters))
+        yield texts[start:stop]
+        start = stop
 
 
 class SpellingFinder:

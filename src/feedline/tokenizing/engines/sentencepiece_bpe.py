@@ -90,13 +90,13 @@ class JsonBpe(_SentencePieceBpe):
     @cached_property
     def _json(self) -> bytes:
         byte_like = {token for token in self._vocab if token.startswith("<0x")}
-        in_merges = not byte_like.isdisjoint(itertools.chain.from_iterable(self._model.merges))
+        in_merges = not byte_like.isdisjoint(itertools.chain.from_iterable(self._model.pairs))
         unused = byte_like and not self._model.byte_fallback
         if in_merges or unused or not byte_like <= set(_BYTE_TOKENS):
             raise UnsupportedError("it uses tokens such as <0x0A> in an unusual way")
         model = {
             "vocab": self._with_placeholders(self._vocab, _BYTE_TOKENS),
-            "merges": self._model.merges,
+            "merges": self._model.pairs,
             "byte_fallback": True,
         }
         return gigatoken_json(model, self._given_tokens, self._normalizers, self._metaspace)
@@ -137,9 +137,12 @@ class ModelFileBpe(_SentencePieceBpe):
             self._choose_cuts(self._converted.model.vocab, tokens, cuts)
 
     def _prepared(self, texts: Sequence[str]) -> Sequence[str]:
-        if not self._only_marks_spaces:
-            return [self._sentencepiece.normalize(text) for text in texts]
-        return [text and self._prefix + text for text in texts]
+        """Normalized, but with spaces for the marks, which is gigatoken's fast path."""
+        if self._only_marks_spaces:
+            texts = [text and self._prefix + text for text in texts]
+        else:
+            texts = [self._sentencepiece.normalize(text) for text in texts]
+        return [text.replace("▁", " ") for text in texts]
 
     def load(self) -> None:
         super().load()
@@ -175,9 +178,10 @@ class ModelFileBpe(_SentencePieceBpe):
         model = {"vocab": vocab, "merges": merges, "byte_fallback": True}
         if any(" " in token.content for token in self._user_pieces):
             raise UnsupportedError("one of its user-defined pieces holds a space")
-        # Those with a mark are found only once the spaces have become marks, which is slower.
-        late = any("▁" in token.content for token in self._user_pieces)
-        tokens = [msgspec.structs.replace(token, normalized=late) for token in self._user_pieces]
+        tokens = [
+            AddedToken(id=token.id, content=token.content.replace("▁", " "))
+            for token in self._user_pieces
+        ]
         return gigatoken_json(model, tokens, [_MARK_SPACES])
 
     def _runs_with_tied_merges(self) -> list[str]:

@@ -13,8 +13,14 @@ import numpy as np
 
 from feedline.arrays import Ragged
 from feedline.errors import FeedlineError
+from feedline.tokenizing.added_tokens import without_id
 from feedline.tokenizing.tokenizer_json import old_unicode
 from feedline.tokenizing.tokenizer_json.spec import Component, Model, Spec, invalid_error
+
+_BPE_SETTINGS = (
+    *("vocab", "merges", "unk_token", "continuing_subword_prefix", "end_of_word_suffix"),
+    *("fuse_unk", "byte_fallback", "ignore_merges"),
+)
 
 
 def is_rewrite() -> bool:
@@ -71,7 +77,10 @@ class Library:
         import tokenizers
 
         try:
-            parsed: Any = tokenizers.Tokenizer.from_str(msgspec.json.encode(spec).decode())
+            if spec.model.type == "BPE" and not self._is_rewrite:
+                parsed = _assemble_bpe(spec)
+            else:
+                parsed = _parse(spec)
             return parsed, parsed.compile() if self._is_rewrite else parsed
         except (KeyboardInterrupt, SystemExit):
             raise
@@ -101,6 +110,28 @@ class Library:
     def _with_old_tables(self) -> Any:
         _, tokenizer = self._load(old_unicode.with_old_tables(self._spec))
         return tokenizer
+
+
+def _parse(spec: Spec) -> Any:
+    import tokenizers
+
+    return tokenizers.Tokenizer.from_str(msgspec.json.encode(spec).decode())
+
+
+def _assemble_bpe(spec: Spec) -> Any:
+    """For 0.2x, which takes a large model from Python in less than half the time of its JSON."""
+    import tokenizers
+
+    empty_model = Model(type="BPE", vocab={}, merges=[])
+    tokenizer = _parse(msgspec.structs.replace(spec, model=empty_model, added_tokens=[]))
+    settings = {name: getattr(spec.model, name) for name in _BPE_SETTINGS}
+    tokenizer.model = tokenizers.models.BPE(
+        **{name: value for name, value in settings.items() if value is not None}
+    )
+    tokenizer.add_tokens(
+        [tokenizers.AddedToken(**without_id(token)) for token in spec.added_tokens]
+    )
+    return tokenizer
 
 
 class Probe:

@@ -7,7 +7,7 @@ which both generations load. The library checks the components when it is given 
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import msgspec
 
@@ -24,7 +24,7 @@ class Model(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Unigram's is a list of pieces with scores. A score keeps its digits, because the library
     # rounds them in its own way, and the last bit decides ties.
     vocab: dict[str, _Id] | list[tuple[str, msgspec.Raw]]
-    merges: Any = None  # pairs, once `read_spec` has looked at them
+    merges: list[tuple[str, str] | str] | None = None  # `read_spec` leaves only pairs
     unk_token: str | None = None
     unk_id: int | msgspec.UnsetType | None = msgspec.UNSET
     continuing_subword_prefix: str | None = None
@@ -33,6 +33,11 @@ class Model(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     fuse_unk: bool | None = None
     byte_fallback: bool | None = None
     ignore_merges: bool | None = None
+
+    @property
+    def pairs(self) -> list[tuple[str, str]]:
+        """The merges of a model from `read_spec`."""
+        return cast(list[tuple[str, str]], self.merges or [])
 
 
 class Spec(msgspec.Struct, frozen=True, kw_only=True):
@@ -141,15 +146,18 @@ def _completed(model: Model) -> Model:
         kind = "BPE"
     else:
         kind = "WordLevel" if model.max_input_chars_per_word is None else "WordPiece"
-    merges = _merge_pairs(model.merges) if kind == "BPE" else None
+    merges: Any = _merge_pairs(model.merges) if kind == "BPE" else None
     return msgspec.structs.replace(model, type=kind, merges=merges)
 
 
-def _merge_pairs(merges: Any) -> list[tuple[str, str]]:
-    if isinstance(merges, list) and merges and isinstance(merges[0], str):
+def _merge_pairs(merges: list[tuple[str, str] | str] | None) -> list[tuple[str, str]]:
+    if merges is None:
+        raise ValueError("its BPE model has no merges")
+    pairs = [merge for merge in merges if isinstance(merge, tuple)]
+    if len(pairs) < len(merges):
         lines = msgspec.convert(merges, list[str])
-        merges = [line.split(" ") for line in lines if not line.startswith("#version")]
-    pairs = msgspec.convert(merges, list[tuple[str, str]])
+        words = [line.split(" ") for line in lines if not line.startswith("#version")]
+        pairs = msgspec.convert(words, list[tuple[str, str]])
     if len(set(pairs)) < len(pairs):  # a merge that is listed twice has its later rank
         pairs = list(dict.fromkeys(reversed(pairs)))[::-1]
     return pairs

@@ -60,9 +60,11 @@ def _renamed(model: Model, new_names: dict[str, str]) -> Model:
     for token in in_model:
         vocab[new_names[token]] = vocab.pop(token)
     merges = model.merges
-    if merges:
+    if model.pairs:
         forbidden = _merges_that_build(in_model, model.continuing_subword_prefix or "")
-        merges = [pair for pair in merges if in_model.isdisjoint(pair) and pair not in forbidden]
+        merges = [
+            pair for pair in model.pairs if in_model.isdisjoint(pair) and pair not in forbidden
+        ]
     unknown = model.unk_token and new_names.get(model.unk_token, model.unk_token)
     return replace(model, vocab=vocab, merges=merges, unk_token=unknown)
 
