@@ -61,4 +61,5 @@ def test_the_draws_to_reach_a_count_are_those_that_counting_finds():
             )
         ):
             draws += 1
-        assert draws_to_reach(weights, targets) == draws
+        for most in (9, 10**4, 2**61):
+            assert draws_to_reach(weights, np.array(targets), most) == min(draws, most)

@@ -5,14 +5,14 @@ the sorted list of every name that the run has had.
 """
 
 from collections.abc import Iterator
-from operator import add, attrgetter, sub
+from operator import attrgetter
 
 import msgspec
 import numpy as np
 
 from feedline.mixing.step_ranges import StepRange, StepRanges
 from feedline.order.permutation import Ints
-from feedline.order.shares import Weights, shares_of
+from feedline.order.shares import Weights, share_array
 
 # Positions are int64, and this leaves room to add two of them.
 MAX_DRAWS = 1 << 61
@@ -46,15 +46,16 @@ class History:
             if last.batch_size == batch_size and not last.refills:
                 return last
             phase_draws = last.phase_draws_before(step)
-        cursors = self.cursor_list(step)
-        origin = map(sub, cursors, shares_of(weights, phase_draws)) if phase_draws else cursors
+        origin = self.cursors(step)
+        if phase_draws:
+            origin -= share_array(weights, phase_draws)
         return StepRange(
             step=step,
             batch_size=batch_size,
             phase_draws=phase_draws,
-            first_draw=sum(cursors),
+            first_draw=self.draws_before(step),
             weights=weights,
-            origin=tuple(origin),
+            origin=origin,
         )
 
     def extend(self, steps: StepRange) -> None:
@@ -82,15 +83,10 @@ class History:
 
     def cursors(self, step: int) -> Ints:
         """Each source's draws before `step`, which is at most one past the last known step."""
-        return np.array(self.cursor_list(step), np.int64)
-
-    def cursor_list(self, step: int) -> list[int]:
-        """`cursors` without NumPy, whose cost for a call would count once for each range."""
         if step == 0:
-            return [0] * self.sources
+            return np.zeros(self.sources, np.int64)
         steps = self.range_at(step - 1)
-        shares = shares_of(steps.weights, steps.phase_draws_before(step))
-        cursors = list(map(add, steps.origin, shares))
+        cursors = steps.cursors_at(step)
         for source, count in steps.refills_at(step - 1):
             cursors[source] += count
         return cursors
@@ -106,12 +102,12 @@ class History:
         """The step that made each of a source's draws, given in rising order."""
 
         def first_position(steps: StepRange) -> int:
-            return steps.origin[source] + shares_of(steps.weights, steps.phase_draws)[source]
+            return int(steps.cursors_at(steps.step)[source])
 
         while len(positions):
             steps = self.ranges[self.ranges.count_up_to(int(positions[0]), first_position) - 1]
             stop = self.next_change(steps.step, known_steps)
-            inside = int(positions.searchsorted(self.cursor_list(stop)[source]))
+            inside = int(positions.searchsorted(self.cursors(stop)[source]))
             count = min(inside, _SEARCHES_AT_ONCE)
             yield from steps.steps_of(source, positions[:count], stop).tolist()
             positions = positions[count:]

@@ -183,7 +183,7 @@ class Mix:
 
     def drawn(self, step: int) -> dict[str, int]:
         """`cursors` by name."""
-        return dict(zip(self.names, self._timeline.history.cursor_list(step), strict=True))
+        return dict(zip(self.names, self.cursors(step).tolist(), strict=True))
 
     def draws_before(self, step: int) -> int:
         return self._timeline.history.draws_before(step)
@@ -205,7 +205,7 @@ class Mix:
         source = [batch.source[0]]
         position = [batch.position[0]]
         step_range = self.range_at(step)
-        cursors = step_range.cursors([step + 1])[0]
+        cursors = step_range.cursors_at(step + 1)
         for refilled, count in step_range.refills_at(step):
             source.append(np.full(count, refilled))
             position.append(cursors[refilled] + np.arange(count))

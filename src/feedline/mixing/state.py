@@ -131,8 +131,10 @@ def rebuild_history(state: State, names: Sequence[str]) -> History:
         history.extend(history.next_range(saved.step, saved.batch_size, weights))
         for source, count in saved.refills:
             history.add_refill(stop - 1, places[source], count)
+        if history.draws_before(stop) > MAX_DRAWS:
+            raise _damaged(f"its history has too many draws by step {stop}")
     drawn = [state.drawn.get(name, 0) for name in names]
-    if history.draws_before(state.step) > MAX_DRAWS or history.cursor_list(state.step) != drawn:
+    if history.cursors(state.step).tolist() != drawn:
         raise _damaged("its history does not add up to its counts")
     return history
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.order.permutation import Ints
-from feedline.order.shares import Weights, share_counts
+from feedline.order.shares import Weights, share_array, share_counts
 
 _RANGES_IN_A_PACK = 64
 
@@ -28,7 +28,7 @@ class StepRange(msgspec.Struct, frozen=True, eq=False, gc=False):
     phase_draws: int  # made in this phase before this range
     first_draw: int  # made in the whole run before this range
     weights: Weights
-    origin: tuple[int, ...]  # the cursors at its first step, less the shares of `phase_draws`
+    origin: Ints  # the cursors at its first step, less the shares of `phase_draws`
     refills: Refills = ()  # extra draws within its last step
     refill_step: int | None = None
 
@@ -41,8 +41,12 @@ class StepRange(msgspec.Struct, frozen=True, eq=False, gc=False):
     def refills_at(self, step: int) -> Refills:
         return self.refills if step == self.refill_step else ()
 
+    def cursors_at(self, step: int) -> Ints:
+        """Each source's draws before a step, refills aside."""
+        return self.origin + share_array(self.weights, self.phase_draws_before(step))
+
     def cursors(self, steps: Sequence[int]) -> Ints:
-        """(len(steps), sources): each source's draws before each step, refills aside."""
+        """(len(steps), sources): `cursors_at` for each step."""
         draws = [self.phase_draws + (step - self.step) * self.batch_size for step in steps]
         return share_counts(self.weights, draws) + self.origin
 
@@ -61,8 +65,8 @@ class StepRange(msgspec.Struct, frozen=True, eq=False, gc=False):
 class StepRanges:
     """A list of ranges that grows at its end.
 
-    A policy starts a range at nearly every step, and as Python objects each would take 45 bytes a
-    source. So all but the latest are kept in packs, which take about 2.
+    A policy starts a range at nearly every step, and as Python objects each would take 16 bytes a
+    source and more. So all but the latest are kept in packs, which take about 2.
     """
 
     def __init__(self) -> None:
@@ -134,14 +138,14 @@ class _Pack:
         )
         self._weights = _narrowed(_table([r.weights for r in ranges]))
         # Origins are large, but each is only a little above the one before.
-        self._rises = _narrowed(np.diff(_table([r.origin for r in ranges]), axis=0))
+        self._rises = _narrowed(np.diff([r.origin for r in ranges], axis=0))
         self._refills = {r.step: (r.refills, r.refill_step) for r in ranges if r.refills}
 
     def unpack(self) -> list[StepRange]:
         origins = np.cumsum(np.vstack([self.first.origin, self._rises.astype(np.int64)]), axis=0)
         ranges = []
         for counters, weights, origin in zip(
-            self._counters.tolist(), self._weights.tolist(), origins.tolist(), strict=True
+            self._counters.tolist(), self._weights.tolist(), origins, strict=True
         ):
             step, batch_size, phase_draws, first_draw = counters
             refills, refill_step = self._refills.get(step, ((), None))
@@ -152,7 +156,7 @@ class _Pack:
                     phase_draws=phase_draws,
                     first_draw=first_draw,
                     weights=tuple(weights),
-                    origin=tuple(origin),
+                    origin=origin,
                     refills=refills,
                     refill_step=refill_step,
                 )

@@ -5,15 +5,17 @@ that resumes at any step therefore goes on as the unbroken run did.
 """
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
-from operator import gt, le, mul, sub
+from collections.abc import Mapping
+from operator import mul
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline.mixing.history import MAX_DRAWS, History
 from feedline.mixing.rules import Rules
 from feedline.mixing.step_ranges import StepRange
-from feedline.order.shares import Weights, draws_to_reach, lowest_terms, reduced, shares_of
+from feedline.order.permutation import Ints
+from feedline.order.shares import Weights, draws_to_reach, lowest_terms, reduced, share_array
 
 _NO_LIMIT = 2 * MAX_DRAWS
 
@@ -28,10 +30,10 @@ class Timeline:
         self._names = list(sizes)
         self._phase_starts = list(rules.phases)
         self._phase_weights: dict[int, Weights] = {}
-        self._limits = [  # the cursor at which each source is exhausted
-            min(rules.max_epochs.get(name, _NO_LIMIT) * size, _NO_LIMIT)
-            for name, size in sizes.items()
-        ]
+        limits = [rules.max_epochs.get(name, _NO_LIMIT) * size for name, size in sizes.items()]
+        # The cursor at which each source is exhausted.
+        self._limits: Ints = np.array([min(limit, _NO_LIMIT) for limit in limits], np.int64)
+        self._cursors_at_start = past.cursors(steps)  # a resume may have lowered a limit below one
         self.last_step = steps + (MAX_DRAWS - past.draws_before(steps)) // rules.batch_size - 1
 
     def extend_to(self, steps: int) -> None:
@@ -50,7 +52,7 @@ class Timeline:
 
     def draws_left(self, source: int) -> int:
         """How many more draws the source has after the known steps."""
-        return max(0, self._limits[source] - self.history.cursor_list(self.known_steps)[source])
+        return max(0, int(self._limits[source] - self.history.cursors(self.known_steps)[source]))
 
     def _weights_from(self, phase_start: int) -> Weights:
         if phase_start not in self._phase_weights:
@@ -62,12 +64,12 @@ class Timeline:
     def _fill(self, weights: Weights, stop: int) -> None:
         """Add steps up to `stop`, or up to the one that exhausts a source, or else end the run."""
         if self._rules.max_epochs and not self._rules.stop_when_exhausted:
-            weights = self._without_exhausted(weights, self.history.cursor_list(self.known_steps))
+            weights = self._without_exhausted(weights, self.history.cursors(self.known_steps))
             if not any(weights):
                 self.ended = True
                 return
         steps = self.history.next_range(self.known_steps, self._rules.batch_size, reduced(weights))
-        at_limit = self._first_step_at_a_limit(steps) if self._rules.max_epochs else stop
+        at_limit = self._first_step_at_a_limit(steps, stop) if self._rules.max_epochs else stop
         if at_limit > self.known_steps:
             self._add(steps, min(at_limit, stop))
         if at_limit < stop:
@@ -77,42 +79,42 @@ class Timeline:
         self.history.extend(steps)
         self.known_steps = stop
 
-    def _first_step_at_a_limit(self, steps: StepRange) -> int:
-        """The first step of the range, were it endless, in which a source meets its limit."""
-        targets = list(map(sub, self._limits, steps.origin))
+    def _first_step_at_a_limit(self, steps: StepRange, stop: int) -> int:
+        """The first step of the range in which a source meets its limit, or else `stop`."""
+        targets = self._limits - steps.origin
         if self._rules.stop_when_exhausted:
             # A source that has just reached its limit ends the run only when it is asked for more.
-            targets = [target + 1 for target in targets]
-        draws = draws_to_reach(steps.weights, targets)
+            targets += 1
+        draws = draws_to_reach(steps.weights, targets, most=steps.phase_draws_before(stop) + 1)
         return steps.step + (draws - steps.phase_draws - 1) // steps.batch_size
 
     def _fill_step_at_a_limit(self, steps: StepRange) -> None:
         """One step in which a source gives what it has left, and the others make up the rest."""
         step = self.known_steps
-        shares = shares_of(steps.weights, steps.phase_draws_before(step + 1))
-        if all(map(le, shares, map(sub, self._limits, steps.origin))):
-            self._add(steps, step + 1)
-            return
-        before, after = steps.cursors([step, step + 1])
-        most = np.maximum(self._limits, before)  # a resume may have lowered a limit below a cursor
+        after = steps.cursors_at(step + 1)
+        most = np.maximum(self._limits, self._cursors_at_start)
         if (after <= most).all():
             self._add(steps, step + 1)
             return
         weights = steps.weights
         while excess := int(np.maximum(after - most, 0).sum()):
             after = np.minimum(after, most)
-            weights = self._without_exhausted(weights, after.tolist())
+            weights = self._without_exhausted(weights, after)
             if self._rules.stop_when_exhausted or not any(weights):
                 self.ended = True
                 return
-            after += shares_of(reduced(weights), excess)
-        counts = reduced((after - before).tolist())
+            after += share_array(reduced(weights), excess)
+        counts = reduced((after - steps.cursors_at(step)).tolist())
         self._add(self.history.next_range(step, steps.batch_size, counts), step + 1)
 
-    def _without_exhausted(self, weights: Weights, cursors: Sequence[int]) -> Weights:
-        has_draws = list(map(gt, self._limits, cursors))
-        kept = tuple(map(mul, weights, has_draws))
+    def _without_exhausted(self, weights: Weights, cursors: Ints) -> Weights:
+        has_draws = cursors < self._limits
+        kept = _masked(weights, has_draws)
         if any(kept) or self._rules.policy is None:
             return kept
         # The policy asked only for sources that are used up; the configured weights step in.
-        return tuple(map(mul, self._weights_from(0), has_draws))
+        return _masked(self._weights_from(0), has_draws)
+
+
+def _masked(weights: Weights, keep: NDArray[np.bool_]) -> Weights:
+    return tuple(map(mul, weights, keep.tolist()))
