@@ -86,7 +86,8 @@ COMMANDS = {
     "inspect": "--json --document --tokenizer",
     "verify": "--tokenizer",
     "megatron-preprocess": "--input --output-prefix --json-keys --append-eod --tokenizer-type "
-    "--tokenizer-model --vocab-file --merge-file --vocab-size --workers "
+    "--tokenizer-model --vocab-file --merge-file --vocab-size "
+    "--tiktoken-pattern --tiktoken-num-special-tokens --tiktoken-special-tokens --workers "
     "--partitions --keep-sequential-samples --log-interval --scratch "
     "--overwrite",
     "plan": "--steps --state --json --plot",

@@ -89,7 +89,7 @@ def draws_to_reach(weights: Weights, targets: Ints, most: int) -> int:
     tree = _tree(weights)
     if targets[tree.leaves].min() <= 0:
         return 0
-    needed = np.minimum(targets, most).astype(_dtype_for(2 * most * tree.weight))
+    needed: NDArray[Any] = np.minimum(targets, most).astype(_dtype_for(2 * most * tree.weight))
     for node, light, heavy, light_weight, weight in tree.levels:
         for_light = -(weight * (1 - 2 * needed[light]) // (2 * light_weight))
         for_heavy = weight * (2 * needed[heavy] - 1) // (2 * (weight - light_weight)) + 1
@@ -101,7 +101,7 @@ def _deal(weights: Weights, draws: Ints) -> Ints:
     """Pass a number of draws, or each in an array, down the tree: (*draws.shape, sources)."""
     tree = _tree(weights)
     dtype = _dtype_for(2 * (int(draws.max()) + 1) * tree.weight)
-    counts = np.zeros((len(weights), *draws.shape), dtype)
+    counts: NDArray[Any] = np.zeros((len(weights), *draws.shape), dtype)
     counts[tree.root] = draws.tolist()
     for node, light, heavy, light_weight, weight in reversed(tree.levels):
         total = counts[node].T
@@ -120,7 +120,7 @@ def _tree(weights: Weights) -> _Tree:
     """
     sources = len(weights)
     total = sum(weights)
-    leaf_weights = np.array(weights, _dtype_for((total + 1) * sources))
+    leaf_weights: NDArray[Any] = np.array(weights, _dtype_for((total + 1) * sources))
     leaves = np.flatnonzero(leaf_weights)
     keys = leaf_weights[leaves] * sources + leaves  # (weight, node) as one number
     levels = []

@@ -1,1 +1,0 @@
-from feedline.loading.objectives.vocabulary import Vocabulary as Vocabulary  # SHIM
