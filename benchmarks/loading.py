@@ -1,7 +1,7 @@
 """Loader beside other loaders, and Loader's start-up at scale.
 
-Usage: python benchmarks/loading.py [throughput] [start_up] [tracing]. The peers come with the extra
-"bench". Each figure comes from a process of its own.
+Usage: python benchmarks/loading.py [throughput] [start_up] [tracing]. The peers need
+`make bench-env`. Each figure comes from a process of its own.
 
 Every loader gives shuffled batches of the same four arrays from two sources, with the files in the
 page cache. Peers with a format of their own get their files written first, which is not timed.
@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from harness import FEEDLINE, WORK, corpus, measure, table
+from harness import FEEDLINE, PEERS, WORK, corpus, measure, table, with_path
 
 LENGTH = 2048
 BATCH = 32
@@ -204,7 +204,7 @@ def megatron_rate(prefixes, workers):
 
 def in_a_process(function, *arguments):
     argv = [sys.executable, __file__, "--call", function.__name__, json.dumps(arguments)]
-    return json.loads(measure(argv)[2].splitlines()[-1])
+    return json.loads(measure([*with_path(PEERS), *argv])[2].splitlines()[-1])
 
 
 def prepared(name):

@@ -1,29 +1,34 @@
-"""`feedline prepare` beside gigatoken and tokenizers, as whole processes.
+"""`feedline prepare` beside other ways to tokenize, as whole processes.
 
-Usage: python benchmarks/prepare.py [--big]     (--big adds 10 GB of input, and needs 15 GB of disk)
+Usage: python benchmarks/prepare.py [peers] [families] [gigabyte] [hard] [big]
+
+Without names it runs all but `big`, which has 10 GB of input and needs 15 GB of disk. The peers
+need `make bench-env`.
 """
 
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
-from harness import FEEDLINE, WORK, corpus, race, table
-from huggingface_hub import hf_hub_download
+from harness import (
+    FEEDLINE,
+    PEERS,
+    TOKENIZERS_1,
+    WORK,
+    corpus,
+    race,
+    table,
+    tokenizer_file,
+    with_path,
+)
+
+# isort: split
+from support.families import FAMILIES
 
 OUT = WORK / "prepared"
-GIGATOKEN = """
-import sys, gigatoken
-tokenizer = gigatoken.Tokenizer.from_json(open(sys.argv[1]).read())
-print(len(tokenizer.encode_files(gigatoken.JsonlFileSource([sys.argv[2]], field="text"))))
-"""
-TOKENIZERS = """
-import itertools, json, sys, tokenizers
-tokenizer = tokenizers.Tokenizer.from_file(sys.argv[1])
-texts = (json.loads(line)["text"] for line in open(sys.argv[2], encoding="utf-8"))
-while batch := list(itertools.islice(texts, 1000)):
-    tokenizer.encode_batch_fast(batch)
-"""
+UNDER_1 = with_path(TOKENIZERS_1)
 
 
 def random_text(name, megabytes, letters, gap):
@@ -40,45 +45,97 @@ def random_text(name, megabytes, letters, gap):
     return path
 
 
-def prepare(tokenizer, *words):
-    return [*FEEDLINE, "prepare", "-o", OUT / "data", "--tokenizer", tokenizer, *words]
+def prepare(family, *words):
+    end = ["--no-eod"] if family.startswith("BERT") else []
+    tokenizer = ["--tokenizer", tokenizer_file(family), *end]
+    return [*FEEDLINE, "prepare", "-o", OUT / "data", *tokenizer, *words]
 
 
-def main():
-    gpt2, t5 = (
-        hf_hub_download(name, "tokenizer.json")
-        for name in ("openai-community/gpt2", "google-t5/t5-small")
-    )
-    big, docs, python = corpus("docs-1g"), corpus("docs"), [sys.executable, "-c"]
+def peer(name, family, path):
+    script = Path(__file__).with_name("peer_preparers.py")
+    return [sys.executable, script, name, tokenizer_file(family), path, OUT]
+
+
+def show(groups, rounds):
+    rows = []
+    for work, commands in groups.items():
+        rows += [(work, *result) for result in race(commands, OUT, rounds)]
+    table(("Work", "Command", "Seconds", "Time / first", "Peak MB"), rows)
+
+
+def peers():
+    docs = corpus("docs")
+
+    def ours(family):
+        return {
+            "prepare": prepare(family, docs),
+            "prepare, under tokenizers 1.0": [*UNDER_1, *prepare(family, docs)],
+        }
+
+    def rewrite(family):
+        return {"tokenizers 1.0": [*UNDER_1, *peer("tokenizers", family, docs)]}
+
+    mistral = "Mistral v1, tokenizer.model"
+    groups = {
+        "GPT-2, docs": ours("GPT-2")
+        | {"gigatoken": peer("gigatoken", "GPT-2", docs)}
+        | rewrite("GPT-2")
+        | {"tiktoken": peer("tiktoken", "GPT-2", docs)},
+        "Mistral, docs": {
+            "prepare": prepare(mistral, docs),
+            "sentencepiece": peer("sentencepiece", mistral, docs),
+        },
+        "T5, docs": ours("T5") | rewrite("T5"),
+        "BERT, docs": ours("BERT uncased") | rewrite("BERT uncased"),
+    }
+    show(groups, rounds=3)
+    datatrove = [*with_path(PEERS), *peer("datatrove", "GPT-2", docs)]
+    show({"GPT-2, docs": {"prepare": prepare("GPT-2", docs), "datatrove": datatrove}}, rounds=1)
+
+
+def families():
+    docs = corpus("docs")
+    names = [name for name in FAMILIES if "T5" not in name and "BERT" not in name]
+    earlier = race({name: prepare(name, docs) for name in names}, OUT, rounds=2)
+    later = race({name: [*UNDER_1, *prepare(name, docs)] for name in names}, OUT, rounds=2)
+    rows = [
+        (*old[:3], *new[1:3], max(old[3], new[3])) for old, new in zip(earlier, later, strict=True)
+    ]
+    table(("Tokenizer", "0.23: seconds", "/ GPT-2", "1.0: seconds", "/ GPT-2", "Peak MB"), rows)
+
+
+def gigabyte():
+    path = corpus("docs-1g")
+    commands = {
+        "gigatoken": peer("gigatoken", "GPT-2", path),
+        "prepare": prepare("GPT-2", path),
+        "prepare --shuffle": prepare("GPT-2", path, "--shuffle"),
+    }
+    show({"GPT-2, docs-1g": commands}, rounds=3)
+
+
+def hard():
+    """Text on which a cache of words gains nothing."""
     distinct = random_text("distinct-words", 300, "abcdefghijklmnopqrstuvwxyz", gap=10)
     unspaced = random_text("unspaced", 30, map(chr, range(0x4E00, 0x5E00)), gap=None)
     groups = {
-        "GPT-2, docs-1g": {
-            "gigatoken `encode_files`": [*python, GIGATOKEN, gpt2, big],
-            "prepare": prepare(gpt2, big),
-            "prepare --shuffle": prepare(gpt2, big, "--shuffle"),
-        },
-        "T5, docs": {
-            "tokenizers `encode_batch_fast`": [*python, TOKENIZERS, t5, docs],
-            "prepare": prepare(t5, docs),
-        },
         "T5, 30 MB without spaces": {
-            "prepare --engine reference": prepare(t5, unspaced, "--engine", "reference"),
-            "prepare": prepare(t5, unspaced),
+            "prepare --engine reference": prepare("T5", unspaced, "--engine", "reference"),
+            "prepare": prepare("T5", unspaced),
         },
-        "GPT-2, 300 MB of distinct words": {"prepare": prepare(gpt2, distinct)},
-        "T5, 300 MB of distinct words": {"prepare": prepare(t5, distinct)},
+        "GPT-2, 300 MB of distinct words": {"prepare": prepare("GPT-2", distinct)},
+        "T5, 300 MB of distinct words": {"prepare": prepare("T5", distinct)},
     }
-    if "--big" in sys.argv:
-        groups["GPT-2, 10 x docs-1g"] = {"prepare": prepare(gpt2, *[big] * 10)}
-    rows = []
-    for work, commands in groups.items():
-        results = race(commands, OUT, rounds=3 if len(commands) > 1 else 1)
-        rows += [(work, *result) for result in results]
-    rows += [("", *result) for result in race({"feedline --help": [*FEEDLINE, "--help"]}, OUT, 9)]
-    table(("Work", "Command", "Seconds", "Time / first", "Peak MB"), rows)
-    shutil.rmtree(OUT, ignore_errors=True)
+    show(groups, rounds=1)
+    show({"": {"feedline --help": [*FEEDLINE, "--help"]}}, rounds=9)
+
+
+def big():
+    show({"GPT-2, 10 x docs-1g": {"prepare": prepare("GPT-2", *[corpus("docs-1g")] * 10)}}, 1)
 
 
 if __name__ == "__main__":
-    main()
+    parts = {part.__name__: part for part in (peers, families, gigabyte, hard, big)}
+    for name in sys.argv[1:] or list(parts)[:-1]:
+        parts[name]()
+    shutil.rmtree(OUT, ignore_errors=True)

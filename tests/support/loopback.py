@@ -43,7 +43,9 @@ def forking():
     """Processes are forked from one server, which has imported the slow libraries once."""
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # read at import, so before the server starts
     context = multiprocessing.get_context("forkserver")
-    jobs = [f"feedline.preparing.{name}" for name in ("prepare_options", "shuffle", "merge", "index")]
+    jobs = [
+        f"feedline.preparing.{name}" for name in ("prepare_options", "shuffle", "merge", "index")
+    ]
     context.set_forkserver_preload([*_SLOW_IMPORTS, "pytest", "awkward", "gigatoken", *jobs])
     return context
 
