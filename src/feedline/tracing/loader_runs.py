@@ -9,7 +9,7 @@ from feedline.errors import FeedlineError
 from feedline.loading.batches import BatchBuilder
 from feedline.loading.opening import OpenSplit, open_split
 from feedline.loading.samples.protocol import Decode
-from feedline.mixing.state import check_same_source
+from feedline.mixing.state import State, check_same_source
 from feedline.recipe.data import DataSource
 from feedline.recipe.reading import Recipe
 from feedline.reporting import Reporter
@@ -25,6 +25,9 @@ class LoaderRun:
         self.split = open_split(recipe, "train")
         self.mix = BatchBuilder(self.split).new_mix(recipe, run_code=False)
         self.sample_tokens = self.split.samples.sample_tokens
+
+    def load(self, state: State) -> None:
+        self.mix.load(self.split.tokenizer.updated_state(state))
 
     def planned_steps(self) -> int:
         """The recipe's steps, else those of the state, else as many as the samples would fill."""

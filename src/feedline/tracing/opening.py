@@ -29,10 +29,7 @@ def open_for_tracing(source: str, state_file: str | None, reporter: Reporter) ->
     if state_file is None and stored:
         state_file = storage.join(path, STATE_FILE)
     if state_file is not None:
-        state = parse_state(read_json(storage.as_path(state_file)), state_file)
-        run.mix.load(
-            run.split.tokenizer.updated_state(state) if isinstance(run, LoaderRun) else state
-        )
+        run.load(parse_state(read_json(storage.as_path(state_file)), state_file))
     elif folder := _started_run(recipe, "rl" if is_rl else "train"):
         reporter.say(
             f"This takes the recipe to hold from step 0. For the run as it went, give {folder}."

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from feedline.loading.samples.protocol import Document
 from feedline.mixing.mix import Mix
+from feedline.mixing.state import State
 from feedline.reporting import Reporter
 
 
@@ -25,6 +26,9 @@ class TracedSource(Protocol):
 class TracedRun(Protocol):
     mix: Mix
     sample_tokens: int | None  # how many tokens of the data a sample uses up, if that is fixed
+
+    def load(self, state: State) -> None:
+        """Give the mix a saved past."""
 
     def planned_steps(self) -> int:
         """How long the run is meant to be."""

@@ -13,6 +13,7 @@ from feedline.corpus.rows import read_rows
 from feedline.errors import FeedlineError, require_extra
 from feedline.loading.samples.protocol import Document
 from feedline.mixing.mixer import mix_of
+from feedline.mixing.state import State
 from feedline.recipe.reading import Recipe
 from feedline.recipe.rl import RlSource, RlTable
 from feedline.reporting import Reporter
@@ -37,6 +38,9 @@ class RlRun:
             )
         sources = {name: range(self._origins[name].samples) for name in self._table.sources}
         self.mix = mix_of(recipe_mixer(recipe, self._table, sources, run_code=False))
+
+    def load(self, state: State) -> None:
+        self.mix.load(state)
 
     def planned_steps(self) -> int:
         return self._table.steps
