@@ -13,6 +13,7 @@ from feedline.corpus.blocks import Block, Corpus, FileRange
 from feedline.corpus.lines import split_lines
 from feedline.corpus.texts import TextReader, Texts
 from feedline.errors import InputError
+from feedline.jobs.executor import Executor
 from feedline.jobs.job import Job
 from feedline.jobs.phases import open_phase
 from feedline.preparing.in_place import InPlaceWriter, check_still_there
@@ -73,14 +74,9 @@ def tokenize(
         prefix.add(segment)
         return prefix.complete if enough else segment.fault is not None
 
-    left = _unfinished(file_ranges, phase.done)
     stops = [should_stop(segment) for segment in phase.done]
-    if any(stops):
-        my_ranges: Sequence[FileRange] = []
-    elif enough:  # only one process can tell when the documents before some place are enough
-        my_ranges = left if executor.is_rank_zero else []
-    else:
-        my_ranges = executor.my_share(left)
+    left = [] if any(stops) else _unfinished(file_ranges, phase.done)
+    my_ranges = _my_ranges(executor, left, enough)
     tasks = _tasks(corpus, my_ranges, blocks_to_do, executor.workers, in_order=bool(enough))
     segments = phase.run(
         "Tokenizing",
@@ -108,6 +104,15 @@ def _unfinished(file_ranges: list[FileRange], done: list[Segment]) -> list[FileR
         if segment.is_last and blocks_done[segment.file_range] == segment.block + 1
     }
     return [file_range for file_range in file_ranges if file_range not in finished]
+
+
+def _my_ranges(
+    executor: Executor, left: list[FileRange], enough: int | None
+) -> Sequence[FileRange]:
+    if not enough:
+        return executor.my_share(left)
+    # Only one process can tell when the documents before some place are enough.
+    return left if executor.is_rank_zero else []
 
 
 def _tasks(
