@@ -30,6 +30,18 @@ class FeedlineWarning(UserWarning):
     """The work goes on, but perhaps not as the user meant it."""
 
 
+def file_error(path: str, error: OSError) -> FeedlineError:
+    kind = MissingFileError if isinstance(error, FileNotFoundError) else FeedlineError
+    return kind(f"{path}: {error.strerror or error}.")
+
+
+def changed_error(path: str, evidence: str = "") -> FeedlineError:
+    return FeedlineError(
+        f"{path} was changed or replaced while it was in use{evidence}. "
+        "Start again to use the new content."
+    )
+
+
 def warn(message: str) -> None:
     """Warn the user. Python shows the message once, at the user's own line that led to it."""
     package = os.path.dirname(__file__) + os.sep

@@ -40,7 +40,7 @@ def test_an_object_is_fetched_once_for_each_bucket_key_and_version(s3, object_st
     def fetch(bucket, key, content):
         blob = storage.open_blob(bucket.put(key, content))
         proxy.requests.clear()
-        with Cache().fetch(blob) as file:
+        with blob.open_local(Cache()) as file:
             assert file.read() == content
         methods = [request.method for request in proxy.requests]
         assert methods in ([], ["HEAD", "GET"])  # the first asks for the checksum

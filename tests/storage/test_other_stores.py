@@ -112,7 +112,7 @@ CHECKSUMS = {
 
 
 def fetched(path):
-    with Cache().fetch(storage.open_blob(path)) as file:
+    with storage.open_blob(path).open_local(Cache()) as file:
         return file.read()
 
 

@@ -13,8 +13,8 @@ from feedline.corpus.lines import split_lines
 from feedline.corpus.records import BadRecord, check_not_array, parse_whole
 from feedline.corpus.streams import HEAD_BYTES, text_chunks
 from feedline.corpus.text_blocks import TextBlock, cut_stream
-from feedline.errors import FeedlineError, InputError, OutOfRangeError
-from feedline.storage.blobs import Blob, changed_error
+from feedline.errors import FeedlineError, InputError, OutOfRangeError, changed_error
+from feedline.storage.blobs import Blob
 from feedline.storage.cache import Cache
 
 MAX_DECODED_BYTES = 1 << 30

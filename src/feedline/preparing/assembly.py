@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 
 from feedline import storage
 from feedline.arrays import offsets_of
+from feedline.errors import file_error
 from feedline.jobs.executor import Executor
 from feedline.jobs.job import Job
 from feedline.jobs.phases import run_spans
 from feedline.jobs.publishing import publish
 from feedline.jobs.spool import as_bytes
 from feedline.storage import local
-from feedline.storage.blobs import file_error
 from feedline.tokens.checksums import RangeHasher
 from feedline.tokens.documents import Documents, Position
 from feedline.tokens.files import open_dataset_files

@@ -8,8 +8,10 @@ from contextlib import AbstractContextManager
 
 from feedline.errors import FeedlineError, MissingFileError
 from feedline.storage.blobs import Blob
+from feedline.storage.local_store import LocalStore
 from feedline.storage.locks import Lock
 from feedline.storage.paths import (
+    S3_SCHEME,
     PathLike,
     as_path,
     is_bucket,
@@ -19,9 +21,18 @@ from feedline.storage.paths import (
     resolve,
     split_pattern,
 )
-from feedline.storage.store import Listing, NameFilter, store_of
+from feedline.storage.store import Listing, NameFilter, Store
 
 __all__ = ["PathLike", "as_path", "is_bucket", "is_pattern", "join", "parent", "resolve"]
+
+
+def store_of(path: str) -> Store:
+    """The store that a path belongs to. Only the modules of this package may ask."""
+    if path.startswith(S3_SCHEME):
+        from feedline.storage.s3_store import S3Store  # boto3 is slow to import
+
+        return S3Store()
+    return LocalStore()
 
 
 def absolute(path: str) -> str:

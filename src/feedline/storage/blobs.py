@@ -5,13 +5,11 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Self
+from typing import Any, BinaryIO, ClassVar, Self
 
-from feedline.errors import FeedlineError, MissingFileError
-
-if TYPE_CHECKING:
-    from feedline.storage.cache import Cache
-    from feedline.storage.mapping import MappedFile
+from feedline.errors import FeedlineError
+from feedline.storage.cache import Cache
+from feedline.storage.mapping import MappedFile
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ class Blob(ABC):
         """The same blob for a reader that runs for days, which a mere `touch` must not stop."""
         return self
 
-    def map(self) -> "MappedFile | None":
+    def map(self) -> MappedFile | None:
         """The bytes in memory without a copy, or None where the store cannot map files."""
         return None
 
@@ -54,11 +52,11 @@ class Blob(ABC):
         """Copy all bytes to an open file, and verify them if the store keeps a checksum."""
 
     @abstractmethod
-    def open_local(self, cache: "Cache") -> BinaryIO:
+    def open_local(self, cache: Cache) -> BinaryIO:
         """An open file with these bytes: the file itself, or its copy in the cache."""
 
     @abstractmethod
-    def map_local(self, cache: "Cache") -> "MappedFile":
+    def map_local(self, cache: Cache) -> MappedFile:
         """What `open_local` opens, mapped into memory."""
 
     @abstractmethod
@@ -79,18 +77,6 @@ class Blob(ABC):
                 f"{self.path} has {self.size:,} bytes, but bytes {offset:,} to "
                 f"{offset + length:,} were needed. It, or its index, is cut short or damaged."
             )
-
-
-def file_error(path: str, error: OSError) -> FeedlineError:
-    kind = MissingFileError if isinstance(error, FileNotFoundError) else FeedlineError
-    return kind(f"{path}: {error.strerror or error}.")
-
-
-def changed_error(path: str, evidence: str = "") -> FeedlineError:
-    return FeedlineError(
-        f"{path} was changed or replaced while it was in use{evidence}. "
-        "Start again to use the new content."
-    )
 
 
 class _BlobFile(io.RawIOBase):

@@ -13,9 +13,8 @@ import re
 from collections.abc import Callable
 from typing import BinaryIO
 
-from feedline.errors import FeedlineError
+from feedline.errors import FeedlineError, file_error
 from feedline.storage import locks
-from feedline.storage.blobs import Blob, file_error
 from feedline.storage.sizes import parse_bytes
 from feedline.threads import pause
 
@@ -35,11 +34,6 @@ class Cache:
         self.limit_bytes = limit_bytes or parse_bytes(
             os.environ.get("FEEDLINE_CACHE_SIZE") or "64G", "FEEDLINE_CACHE_SIZE"
         )
-
-    def fetch(self, blob: Blob) -> BinaryIO:
-        """An open local copy of this version of the blob."""
-        key = f"{blob.path}\0{blob.version}\0{blob.size}"
-        return self.get(key, blob.path, blob.size, blob.download)
 
     def find(self, key: str) -> BinaryIO | None:
         try:

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from feedline.errors import FeedlineError
-from feedline.storage.blobs import Blob, file_error
+from feedline.errors import FeedlineError, file_error
+from feedline.storage.blobs import Blob
 from feedline.threads import map_ahead
 
 _COPY_BYTES = 8 << 20

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from feedline import storage
-from feedline.storage.store import store_of
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class WorkingFolder:
 @contextlib.contextmanager
 def working_folder(target: str) -> Iterator[WorkingFolder]:
     """For writing: the folder itself, or an empty temporary one that lasts as long as the block."""
-    if store_of(target).is_file_system:
+    if storage.store_of(target).is_file_system:
         yield WorkingFolder(target, target)
     else:
         with tempfile.TemporaryDirectory(prefix="feedline-") as local:

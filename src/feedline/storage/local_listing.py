@@ -7,7 +7,7 @@ until the path is too long. Here the first is an error, and the second gives eac
 import os
 from collections.abc import Iterator, Sequence
 
-from feedline.storage.blobs import file_error
+from feedline.errors import file_error
 from feedline.storage.paths import is_pattern, name_matches
 from feedline.storage.store import NameFilter
 

@@ -6,9 +6,9 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 
-from feedline.errors import FeedlineError
+from feedline.errors import FeedlineError, file_error
 from feedline.storage import local, local_listing, locks
-from feedline.storage.blobs import Blob, file_error
+from feedline.storage.blobs import Blob
 from feedline.storage.local_blob import LocalBlob
 from feedline.storage.store import Listing, NameFilter
 

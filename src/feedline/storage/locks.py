@@ -15,8 +15,7 @@ import sys
 import threading
 from typing import Self
 
-from feedline.errors import FeedlineError
-from feedline.storage.blobs import file_error
+from feedline.errors import FeedlineError, file_error
 
 
 class LockingUnsupportedError(FeedlineError):

@@ -10,8 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import BinaryIO
 
-from feedline.errors import FeedlineError
-from feedline.storage.blobs import changed_error
+from feedline.errors import FeedlineError, changed_error
 
 
 class CannotMapError(FeedlineError):

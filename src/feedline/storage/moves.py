@@ -6,9 +6,8 @@ import shutil
 from collections.abc import Callable, Mapping, Sequence
 
 from feedline import storage
-from feedline.errors import FeedlineError
+from feedline.errors import FeedlineError, file_error
 from feedline.storage import local
-from feedline.storage.blobs import file_error
 
 # A staged file or folder, and its target. If nothing was staged, the target is only removed.
 Move = tuple[str, str]

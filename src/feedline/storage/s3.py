@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from feedline import storage
 from feedline.errors import FeedlineError
 from feedline.storage.blobs import Blob
 from feedline.storage.s3_blob import open_start
@@ -29,11 +28,9 @@ def put(path: str, content: bytes) -> None:
 def put_if_absent(path: str, content: bytes) -> None:
     """Write the object unless there is one. Read it afterwards to learn whose it is.
 
-    Google Cloud Storage and B2 have no such condition for a PUT. There, only the look beforehand
-    guards the object, and two writers that come within a moment may both write.
+    Google Cloud Storage and B2 have no such condition for a PUT. There it writes in any case, so
+    look beforehand, and know that two writers that come within a moment may both write.
     """
-    if storage.exists(path):
-        return
     try:
         call(path, "put_object", IfNoneMatch="*", **_body_arguments(path, content))
     except Refusal as refusal:

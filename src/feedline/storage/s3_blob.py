@@ -8,8 +8,8 @@ from typing import Any, BinaryIO
 
 import xxhash
 
-from feedline.errors import FeedlineError
-from feedline.storage.blobs import Blob, changed_error
+from feedline.errors import FeedlineError, changed_error
+from feedline.storage.blobs import Blob
 from feedline.storage.cache import Cache
 from feedline.storage.mapping import MappedFile
 from feedline.storage.s3_bucket import Bucket, is_directory_bucket
@@ -30,11 +30,12 @@ class S3Blob(Blob):
         download_checked(self, descriptor)
 
     def open_local(self, cache: Cache) -> BinaryIO:
-        return cache.fetch(self)
+        key = f"{self.path}\0{self.version}\0{self.size}"
+        return cache.get(key, self.path, self.size, self.download)
 
     def map_local(self, cache: Cache) -> MappedFile:
         # An entry of the cache is never written again, so its size is all that there is to check.
-        return MappedFile(self.path, cache.fetch(self), self.size)
+        return MappedFile(self.path, self.open_local(cache), self.size)
 
     def stamp(self) -> bytes:
         return xxhash.xxh3_128_digest(os.fsencode(f"{self.path} {self.size} {self.version}"))

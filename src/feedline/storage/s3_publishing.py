@@ -69,7 +69,8 @@ class S3Publisher:
     def _take_lock(self, target: str, overwrite: bool) -> None:
         token = secrets.token_hex(16).encode()
         storage.write_bytes(self._token_file, token)
-        s3.put_if_absent(self._lock, token)
+        if not storage.exists(self._lock):  # some servers ignore the condition of the PUT
+            s3.put_if_absent(self._lock, token)
         if not self._holds_lock():
             os.unlink(self._token_file)
             raise FeedlineError(

@@ -15,11 +15,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from feedline import storage
-from feedline.errors import FeedlineError
+from feedline.errors import FeedlineError, file_error
 from feedline.storage import locks
-from feedline.storage.blobs import file_error
 from feedline.storage.moves import OLD_FOLDER, PLAN_FILE, Move, RenamingPublisher, files_of
-from feedline.storage.store import store_of
 
 if TYPE_CHECKING:
     from feedline.storage.s3_publishing import S3Publisher
@@ -38,7 +36,7 @@ def scratch_folder(output: str, scratch: str | None) -> str:
 
 def stage_folder(output: str, scratch: str | None) -> str:
     """The path of the output's staging folder."""
-    if store_of(output).is_file_system:
+    if storage.store_of(output).is_file_system:
         return output + ".partial"
     return scratch_folder(output, scratch)
 
@@ -53,7 +51,7 @@ class StagingFolder:
         self.output = output
         self.folder = stage_folder(output, scratch)
         self._publisher: RenamingPublisher | S3Publisher
-        if store_of(output).is_file_system:
+        if storage.store_of(output).is_file_system:
             self._publisher = RenamingPublisher(output, self.folder)
         else:
             from feedline.storage import s3_publishing

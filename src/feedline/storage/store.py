@@ -1,4 +1,4 @@
-"""What feedline needs from a place that keeps files, and which such place a path belongs to."""
+"""What feedline needs from a place that keeps files."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -7,7 +7,6 @@ from typing import Protocol
 
 from feedline.storage.blobs import Blob
 from feedline.storage.locks import Lock
-from feedline.storage.paths import S3_SCHEME
 
 # Gets a path relative to the folder that is listed. That of a folder ends with "/".
 NameFilter = Callable[[str], bool]
@@ -66,14 +65,3 @@ class Store(Protocol):
     def remove(self, path: str) -> None: ...
 
     def remove_folder(self, folder: str) -> None: ...
-
-
-def store_of(path: str) -> Store:
-    """The stores are imported here, because boto3 is slow to import and often not needed."""
-    if path.startswith(S3_SCHEME):
-        from feedline.storage.s3_store import S3Store
-
-        return S3Store()
-    from feedline.storage.local_store import LocalStore
-
-    return LocalStore()

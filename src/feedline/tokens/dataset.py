@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from feedline import storage
-from feedline.errors import OutOfRangeError
-from feedline.storage.blobs import Blob, changed_error
+from feedline.errors import OutOfRangeError, changed_error
+from feedline.storage.blobs import Blob
 from feedline.storage.cache import Cache
 from feedline.storage.mapping import MappedFile
 from feedline.tokens.files import as_prefix, open_dataset_files

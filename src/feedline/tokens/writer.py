@@ -13,8 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from feedline import storage
-from feedline.errors import FeedlineError
-from feedline.storage.blobs import file_error
+from feedline.errors import FeedlineError, file_error
 from feedline.storage.staging import Move, StagingFolder
 from feedline.tokens.layout import DTYPES, MAX_SEQUENCE_TOKENS, misfit_id, new_layout
 
