@@ -64,6 +64,27 @@ def test_a_touch_stops_nothing_and_is_mentioned_once_if_in_doubt(tmp_path, size,
     assert [warning.category for warning in recwarn] == [FeedlineWarning] * (size == SIZES[1])
 
 
+@pytest.mark.parametrize("size", SIZES)
+def test_a_replacement_that_differs_in_one_byte_is_no_touch(tmp_path, size):
+    """As `sed -i` makes it, or any program that writes a new file and renames it."""
+    path, content, blob = opened(tmp_path, size)
+    edited = bytearray(content)
+    edited[size // 4] ^= 1
+    storage.write_bytes(str(path), edited)
+    for _ in range(2):
+        with pytest.raises(FeedlineError, match="/x was changed or replaced"):
+            blob.read(size // 4, 1)
+
+
+def test_an_edit_in_place_between_the_compared_places_is_warned_of(tmp_path):
+    path, _, blob = opened(tmp_path, SIZES[1])
+    with path.open("r+b") as file:
+        file.seek(SIZES[1] // 4)
+        file.write(b"edited")
+    with pytest.warns(FeedlineWarning, match="If its content was edited, start again"):
+        blob.read(0, 1)
+
+
 def test_a_stale_stat_does_not_pass_for_a_replaced_file(tmp_path, monkeypatch):
     """NFS answers `stat` from a cache, and asks the server only when the file is opened."""
     path = tmp_path / "x"

@@ -86,7 +86,8 @@ class LocalBlob(Blob):
     def tolerating_touch(self) -> Self:
         """Remembers a digest of all of a small file, or of a few places in a large one.
 
-        When the file's times change, the digest decides whether the content did.
+        When the file's times change, the digest decides whether the content did. So an edit in
+        place that keeps a large file's size and misses those places is only warned of.
         """
         if self.probe:
             return self
@@ -166,18 +167,22 @@ class LocalBlob(Blob):
             return
         if status.st_size != self.size:
             raise changed_error(self.path)
-        if _state(status) == self.probe.matched:
+        state = _state(status)
+        if state == self.probe.matched:
             return
         if self._probe_digest(descriptor) != self.probe.digest:
             raise changed_error(self.path)
-        was_modified = status.st_mtime_ns != self.probe.matched.modified_ns
-        self.probe.matched = _state(status)
+        was_modified = state.modified_ns != self.probe.matched.modified_ns
         if was_modified and self.size > _PROBED_WHOLE_BYTES:
+            # The digest covers only a part of this file, but a `touch` never gives a new inode.
+            if state.inode != self.probe.matched.inode:
+                raise changed_error(self.path)
             warn(
                 f"{self.path} got a new modification time while it was in use. Its size and "
                 f"{_PROBES} places in it are as before, so reading goes on. If its content was "
                 "edited, start again."
             )
+        self.probe.matched = state
 
     def _probe_digest(self, descriptor: int) -> bytes:
         if self.size <= _PROBED_WHOLE_BYTES:
