@@ -33,7 +33,13 @@ Prefix = Annotated[
     ),
 ]
 
-_DROPPED = {"empty": "empty", "bad": "bad", "past_count": "past --count"}
+_DROPPED = {
+    "empty": "empty",
+    "bad": "bad",
+    "past_count": "past --count",
+    "no_loss": "with no loss token",
+    "too_long": "too long",
+}
 
 
 @contextlib.contextmanager
@@ -94,7 +100,7 @@ def show_dataset(executor: "Executor", prefix: str, manifest: "Manifest") -> Non
     if manifest.command != "merge":
         dropped = f"{records['read'] - records['kept']:,}"
         if reasons := [
-            f"{records[key]:,} {name}" for key, name in _DROPPED.items() if records[key]
+            f"{records[key]:,} {name}" for key, name in _DROPPED.items() if records.get(key)
         ]:
             dropped += f" ({', '.join(reasons)})"
         print_line(

@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -18,12 +19,22 @@ from feedline.jobs.job import Job
 from feedline.jobs.phases import run_spans
 from feedline.jobs.publishing import publish
 from feedline.jobs.spool import as_bytes
+from feedline.preparing.marks_writer import MarksWriter, WrittenMarks, complete_marks
 from feedline.storage import local
 from feedline.tokens.checksums import RangeHasher
 from feedline.tokens.documents import Documents, Position
 from feedline.tokens.files import open_dataset_files
-from feedline.tokens.layout import new_layout
-from feedline.tokens.meta import CHECKSUMS, MANIFEST, ORIGINS, Manifest
+from feedline.tokens.layout import MARKED_MODE, new_layout
+from feedline.tokens.marks import MARKS, marks_file_bytes, open_marks
+from feedline.tokens.meta import (
+    CHECKSUMS,
+    MANIFEST,
+    MARKED_VERSION,
+    ORIGINS,
+    Manifest,
+    MarksInfo,
+    fingerprint_of,
+)
 from feedline.tokens.writer import dataset_moves
 
 _MAX_SPAN_BYTES = 32 << 20
@@ -47,6 +58,8 @@ class DocumentRanges:
     read: Callable[[range], Iterable[Documents]]  # a span of ranges
     # The ranges whose tokens are in the .bin already, with their checksums. `read` omits them.
     in_place: Mapping[int, int] = field(default_factory=dict)
+    marked: bool = False  # whether the documents come with marks
+    masked: bool = False  # whether those hold a loss mask, and not only the documents' bounds
 
 
 class Assembly:
@@ -54,29 +67,34 @@ class Assembly:
         self._job = job
         self._ranges = ranges
         total = ranges.total
-        self._layout = new_layout(ranges.dtype, total.sequences, total.documents)
+        self._layout = new_layout(ranges.dtype, total.sequences, total.documents, ranges.marked)
         self._prefix = staged_prefix(job)
         self._meta_folder = self._prefix + ".meta"
         self._bin = self._prefix + ".bin"
         self._idx = self._prefix + ".idx"
         self._origins = os.path.join(self._meta_folder, ORIGINS.name)
         self._checksums = os.path.join(self._meta_folder, CHECKSUMS.name)
+        self._marks = os.path.join(self._meta_folder, MARKS)
+        self._written_marks: list[WrittenMarks] = []
         self._sizes = {
             self._bin: total.tokens * ranges.dtype.itemsize,
-            self._idx: self._layout.boundaries.end,
+            self._idx: (self._layout.modes or self._layout.boundaries).end,
             self._origins: ORIGINS.at(total.documents),
             self._checksums: CHECKSUMS.at(len(ranges.ends)),
         }
+        if ranges.marked:
+            self._sizes[self._marks] = marks_file_bytes(total.tokens)
 
     def write(self) -> None:
         self._job.create_files("write", self._sizes)
-        run_spans(
+        self._written_marks = run_spans(
             self._job,
             "write",
             "Writing",
             self._write_span,
             unit_bytes=self._ranges.range_bytes,
             span_cost=self._ranges.span_bytes,
+            result_type=WrittenMarks,
             files=lambda span, results: self._sizes,
         )
 
@@ -99,9 +117,15 @@ class Assembly:
             with local.writing(path) as descriptor:
                 local.write_at(descriptor, 0, header)
         add_files(self._meta_folder)
+        marks = None
+        if self._ranges.marked:
+            loss_tokens = complete_marks(self._marks, self._written_marks)
+            marks = open_marks(self._meta_folder, self._ranges.total.tokens)
+            info = MarksInfo(masked=self._ranges.masked, loss_tokens=loss_tokens)
+            manifest = msgspec.structs.replace(manifest, version=MARKED_VERSION, marks=info)
         manifest = msgspec.structs.replace(
             manifest,
-            fingerprint=open_dataset_files(self._prefix).fingerprint,
+            fingerprint=fingerprint_of(open_dataset_files(self._prefix), marks),
             dtype=self._ranges.dtype.name,
             checksums=len(self._ranges.ends),
             **self._ranges.total._asdict(),
@@ -113,14 +137,18 @@ class Assembly:
                 os.unlink(blob.path)
         return manifest
 
-    def _write_span(self, span: range) -> Iterator[None]:
+    def _write_span(self, span: range) -> Iterator[WrittenMarks | None]:
         ranges = self._ranges
         position = ranges.start_of(span.start)
         hasher = RangeHasher(position.documents, ranges.ends[span.start : span.stop])
         with _writing(self._sizes) as write:
+            marks_writer = MarksWriter(partial(write, self._marks), position.tokens)
             for documents in ranges.read(span):
                 hasher.feed(documents)
                 self._write_documents(write, documents, position)
+                if ranges.marked:
+                    assert documents.marks is not None
+                    marks_writer.add(documents.marks)
                 position = position.plus(documents.size)
                 yield None
             end = ranges.start_of(span.stop) if span.stop < len(ranges.ends) else ranges.total
@@ -130,6 +158,8 @@ class Assembly:
                 if number in ranges.in_place:
                     hasher.checksums["tokens"][number - span.start] = ranges.in_place[number]
             write(self._checksums, CHECKSUMS.at(span.start), hasher.checksums)
+            if ranges.marked:
+                yield marks_writer.finish()
 
     def _write_documents(self, write: _Write, documents: Documents, at: Position) -> None:
         layout = self._layout
@@ -141,6 +171,9 @@ class Assembly:
         write(self._idx, layout.starts.at(at.sequences), starts)
         write(self._idx, layout.boundaries.at(at.documents + 1), boundaries)
         write(self._origins, ORIGINS.at(at.documents), documents.origins)
+        if layout.modes:
+            modes = np.full(len(documents.lengths), MARKED_MODE, np.int8)
+            write(self._idx, layout.modes.at(at.sequences), modes)
 
 
 def staged_prefix(job: Job) -> str:

@@ -33,7 +33,7 @@ def sort_documents(
 
     The sort's buckets are the ranges of the result.
     """
-    form = _ItemForm(ranges.dtype)
+    form = _ItemForm(ranges.dtype, ranges.marked)
     scattered = _scatter(job, ranges, read_keyed, form)
     first_documents = offsets_of(scattered.counts)  # of each bucket
     bytes_before = np.stack([offsets_of(column) for column in scattered.sizes[:, 1:].T], axis=1)
@@ -59,6 +59,8 @@ def sort_documents(
         span_bytes=scattered.span_cost(int(costs.sum())),
         start_of=lambda bucket: form.position(int(first_documents[bucket]), bytes_before[bucket]),
         read=read,
+        marked=ranges.marked,
+        masked=ranges.masked,
     )
 
 
@@ -69,8 +71,8 @@ class _ItemForm:
     the items. `counts` is not stored, because it follows from the size of `lengths`.
     """
 
-    def __init__(self, token_dtype: np.dtype[Any]) -> None:
-        columns = [column for column in columns_of(token_dtype) if column.name != "counts"]
+    def __init__(self, token_dtype: np.dtype[Any], marked: bool) -> None:
+        columns = [column for column in columns_of(token_dtype, marked) if column.name != "counts"]
         self._fields = [column for column in columns if column.unit == "documents"]
         self._columns = [column for column in columns if column.unit != "documents"]
         fields = [(column.name, column.dtype) for column in self._fields]

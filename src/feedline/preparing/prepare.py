@@ -3,7 +3,8 @@
 import contextlib
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +12,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline import storage
 from feedline.arrays import offsets_of
 from feedline.corpus.blocks import Corpus, FileRange
 from feedline.corpus.texts import TextReader
@@ -56,6 +58,9 @@ class Preparation:
     options: dict[str, Any] = field(default_factory=dict)  # all that decides the bytes
     sort_keys: SortKeys | None = None  # the order, if not the input's
     count: int | None = None
+    meta_files: Mapping[str, bytes] = field(default_factory=dict)  # for `P.meta/`, by name
+    # What to say of the records that the encoder has noted, by reason. Each may use {count}.
+    notes: Mapping[str, str] = field(default_factory=dict)
 
 
 def prepare(executor: Executor, corpus: Corpus, prefix: str, plan: Preparation) -> Manifest:
@@ -65,7 +70,8 @@ def prepare(executor: Executor, corpus: Corpus, prefix: str, plan: Preparation) 
         if not plan.count:
             least = executor.on_rank_zero(lambda: _least_bytes(corpus, plan.tokenizing))
             job.check_space(output_bytes=least, scratch_bytes=0 if in_place else least)
-        store = SegmentStore(job.scratch, staged_prefix(job) + ".bin", plan.tokenizing.dtype)
+        bin_path = staged_prefix(job) + ".bin"
+        store = SegmentStore(job.scratch, bin_path, plan.tokenizing.dtype, plan.tokenizing.masked)
         enough = None if plan.sort_keys else plan.count
         segments = tokenize(job, corpus, plan.tokenizing, store, enough, in_place)
         if enough:
@@ -73,6 +79,8 @@ def prepare(executor: Executor, corpus: Corpus, prefix: str, plan: Preparation) 
         numbered = number_segments(segments)
         if not any(segment.size.documents for segment in segments):
             raise _no_documents_error(corpus, numbered, store)
+        for reason, count in _summed(segment.noted for segment in segments).items():
+            executor.report.say(plan.notes[reason].format(count=count))
 
         ranges = _in_input_order(executor, numbered, store)
         if plan.sort_keys:
@@ -90,6 +98,8 @@ def prepare(executor: Executor, corpus: Corpus, prefix: str, plan: Preparation) 
         def add_files(meta_folder: str) -> None:
             if plan.reference:
                 plan.reference.save(os.path.join(meta_folder, TOKENIZER))
+            for name, content in plan.meta_files.items():
+                storage.write_bytes(os.path.join(meta_folder, name), content)
             if manifest.records["bad"]:
                 skipped = _skipped_records(corpus, numbered, store)
                 _list_skipped(skipped, os.path.join(meta_folder, SKIPPED), executor.report)
@@ -108,6 +118,7 @@ def _identity(corpus: Corpus, plan: Preparation) -> object:
         _tokenizer_info(plan),
         hashlib.blake2b(content).hexdigest(),
         plan.reference.declared_tokens if plan.reference else [],
+        sorted(plan.meta_files.items()),
     )
 
 
@@ -186,6 +197,8 @@ def _in_input_order(
             for number, entry in enumerate(filled)
             if entry.segment.in_place
         },
+        marked=store.masked,
+        masked=store.masked,
     )
 
 
@@ -221,13 +234,22 @@ def _record_counts(segments: list[Segment], kept: int) -> dict[str, int]:
     read = sum(segment.records for segment in segments)
     bad = sum(segment.skipped for segment in segments)
     documents = sum(segment.size.documents for segment in segments)
+    dropped = _summed(segment.dropped for segment in segments)
     return {
         "read": read,
         "kept": kept,
-        "empty": read - documents - bad,
+        "empty": read - documents - bad - sum(dropped.values()),
         "bad": bad,
         "past_count": documents - kept,
+        **dropped,
     }
+
+
+def _summed(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    total: Counter[str] = Counter()
+    for count in counts:
+        total.update(count)
+    return dict(sorted(total.items()))
 
 
 class _SkippedRecord(msgspec.Struct):
@@ -266,6 +288,8 @@ def _no_documents_error(
         files += f" and {len(corpus.inputs) - 1:,} more"
     read = sum(entry.segment.records for entry in numbered)
     cause = f"all {read:,} records are empty or bad." if read else "there are no records."
+    if no_loss := sum(entry.segment.dropped.get("no_loss", 0) for entry in numbered):
+        cause = f"of {read:,} records, {no_loss:,} have no token with loss, and none is left."
     if first := next(_skipped_records(corpus, numbered, store), None):
         cause += f" The first is {first}"
     return InputError(f"No document comes from {files}: {cause}")

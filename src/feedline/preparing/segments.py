@@ -4,9 +4,9 @@ A worker knows neither how many lines nor how many records come before its block
 counts both from its own start, and `number_segments` adds what lies before it.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -18,6 +18,8 @@ from feedline.jobs.spool import Address, Spool
 from feedline.tokens.checksums import tokens_checksum
 from feedline.tokens.documents import Documents, Position, columns_of
 
+T = TypeVar("T")
+
 _RECORD_NUMBER = np.dtype("<i4")
 
 
@@ -27,6 +29,19 @@ class Skipped(NamedTuple):
     record: int
     line: int
     cause: str
+
+
+class Tallies(NamedTuple):
+    """The numbers of some of a block's records, by the reason for which they are counted."""
+
+    dropped: Mapping[str, Sequence[int]] = {}
+    noted: Mapping[str, Sequence[int]] = {}  # these are kept
+
+    def before(self, record: int) -> "Tallies":
+        def earlier(tally: Mapping[str, Sequence[int]]) -> dict[str, list[int]]:
+            return {reason: [int(n) for n in tally[reason] if n < record] for reason in tally}
+
+        return Tallies(earlier(self.dropped), earlier(self.noted))
 
 
 class InPlace(NamedTuple):
@@ -49,6 +64,9 @@ class Segment(Receipt, frozen=True):
     address: Address = Address("", 0)  # of the documents
     skipped_list: tuple[Address, int] | None = None  # where they are listed, and in how many bytes
     in_place: InPlace | None = None
+    dropped: dict[str, int] = {}  # noqa: RUF012 (msgspec copies it)
+    noted: dict[str, int] = {}  # noqa: RUF012
+    tallies_list: tuple[Address, int] | None = None  # where those records are listed
 
 
 class TokenizedBlock(NamedTuple):
@@ -58,6 +76,7 @@ class TokenizedBlock(NamedTuple):
     documents: Documents
     records: NDArray[np.int64]  # the number of each document's record in the block
     skipped: list[Skipped]
+    tallies: Tallies
 
 
 class NumberedSegment(NamedTuple):
@@ -86,9 +105,10 @@ def number_segments(segments: Iterable[Segment]) -> list[NumberedSegment]:
 class SegmentStore:
     """Keeps each of a segment's columns, and then the number of each document's record."""
 
-    def __init__(self, folder: str, bin_path: str, dtype: np.dtype[Any]) -> None:
+    def __init__(self, folder: str, bin_path: str, dtype: np.dtype[Any], masked: bool) -> None:
         self.bin_path = bin_path
         self.dtype = dtype
+        self.masked = masked
         self._documents = Spool(folder, "documents")
         self._skipped = Spool(folder, "skipped")
 
@@ -96,11 +116,25 @@ class SegmentStore:
         documents = block.documents
         arrays = [documents.array(column) for column in documents.columns]
         address = self._documents.append([*arrays, block.records.astype(_RECORD_NUMBER)])
-        skipped_list = None
-        if block.skipped:
-            content = np.frombuffer(msgspec.json.encode(block.skipped), np.uint8)
-            skipped_list = (self._skipped.append([content]), len(content))
-        return msgspec.structs.replace(block.segment, address=address, skipped_list=skipped_list)
+        tallies = block.tallies.before(block.segment.records)
+        dropped = {reason: len(found) for reason, found in tallies.dropped.items() if found}
+        noted = {reason: len(found) for reason, found in tallies.noted.items() if found}
+        return msgspec.structs.replace(
+            block.segment,
+            address=address,
+            skipped_list=self._write_list(block.skipped) if block.skipped else None,
+            dropped=dropped,
+            noted=noted,
+            tallies_list=self._write_list(tallies) if dropped or noted else None,
+        )
+
+    def _write_list(self, value: object) -> tuple[Address, int]:
+        content = np.frombuffer(msgspec.json.encode(value), np.uint8)
+        return self._skipped.append([content]), len(content)
+
+    def _read_list(self, place: tuple[Address, int], kind: type[T]) -> T:
+        address, size = place
+        return msgspec.json.decode(self._skipped.read(address, np.uint8, size).data, type=kind)
 
     def write_without_tokens(self, block: TokenizedBlock, end: int) -> Segment:
         """For a block whose tokens have been written into the `.bin`, up to the offset `end`."""
@@ -115,7 +149,7 @@ class SegmentStore:
         """
         arrays = {}
         address = segment.address
-        for column in columns_of(self.dtype):
+        for column in columns_of(self.dtype, self.masked):
             is_left_out = column.name == "tokens" and segment.in_place
             count = 0 if is_left_out else column.entries(segment.size)
             arrays[column.name] = self._documents.read(address, column.dtype, count)
@@ -126,11 +160,7 @@ class SegmentStore:
         return documents, records.astype(np.int64)
 
     def read_skipped(self, segment: Segment) -> list[Skipped]:
-        if segment.skipped_list is None:
-            return []
-        address, size = segment.skipped_list
-        content = self._skipped.read(address, np.uint8, size)
-        return msgspec.json.decode(content.data, type=list[Skipped])
+        return self._read_list(segment.skipped_list, list[Skipped]) if segment.skipped_list else []
 
     def shortened(self, segment: Segment, count: int) -> Segment:
         """The segment with its first `count` documents. Later records count as never read."""
@@ -141,14 +171,17 @@ class SegmentStore:
         shorter = msgspec.structs.replace(
             segment, records=last_record + 1, size=kept.size, skipped=len(skipped)
         )
-        return self.write(TokenizedBlock(shorter, kept, records[:count], skipped))
+        tallies = Tallies()
+        if segment.tallies_list:
+            tallies = self._read_list(segment.tallies_list, Tallies)
+        return self.write(TokenizedBlock(shorter, kept, records[:count], skipped, tallies))
 
     def files_of(self, segment: Segment) -> Iterator[str]:
         yield self._documents.path(segment.address)
         if segment.in_place:
             yield self.bin_path
-        if segment.skipped_list:
-            yield self._skipped.path(segment.skipped_list[0])
+        for address, _ in filter(None, [segment.skipped_list, segment.tallies_list]):
+            yield self._skipped.path(address)
 
     def remove_documents(self) -> None:
         self._documents.remove()

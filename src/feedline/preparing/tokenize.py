@@ -17,7 +17,7 @@ from feedline.jobs.executor import Executor
 from feedline.jobs.job import Job
 from feedline.jobs.phases import open_phase
 from feedline.preparing.in_place import InPlaceWriter, check_still_there
-from feedline.preparing.segments import Segment, SegmentStore, Skipped, TokenizedBlock
+from feedline.preparing.segments import Segment, SegmentStore, Skipped, Tallies, TokenizedBlock
 from feedline.tokenizing.encoder import Encoded
 from feedline.tokens.documents import Documents
 from feedline.tokens.layout import misfit_id
@@ -33,6 +33,7 @@ class Tokenizing:
     dtype: np.dtype[Any]
     skip_bad: bool = False
     keep_empty: bool = False
+    masked: bool = False  # whether `encode` gives a loss mask
 
 
 def tokenize(
@@ -183,6 +184,9 @@ def _tokenize_block(block: Block, texts: Texts, how: Tokenizing) -> TokenizedBlo
         counts=counts[records].astype(np.int32),
         origins=origins,
     )
+    if how.masked:
+        assert encoded.loss is not None
+        documents = documents.marked(encoded.loss)
 
     skipped = [Skipped(n, int(texts.lines[n]), cause) for n, cause in sorted(texts.bad.items())]
     fault = None
@@ -202,7 +206,8 @@ def _tokenize_block(block: Block, texts: Texts, how: Tokenizing) -> TokenizedBlo
         skipped=len(skipped),
         fault=fault,
     )
-    return TokenizedBlock(segment, documents, records, skipped)
+    tallies = Tallies(encoded.dropped, encoded.noted)
+    return TokenizedBlock(segment, documents, records, skipped, tallies)
 
 
 def _checked_cast(ids: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:

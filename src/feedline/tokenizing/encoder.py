@@ -1,7 +1,7 @@
 """Texts to documents: the engine's ids, checked by sample, inside the template."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -54,6 +54,10 @@ def _id_of_one_token(reference: Reference, text: str) -> int:
 class Encoded(NamedTuple):
     sequences: Ragged
     counts: NDArray[np.int64]  # of sequences, for each record
+    loss: NDArray[np.bool_] | None = None  # for each id, whether it is learnt
+    # The numbers of records, by a reason: those given no sequences, and those kept and counted.
+    dropped: Mapping[str, Sequence[int]] = {}
+    noted: Mapping[str, Sequence[int]] = {}
 
 
 def assemble(

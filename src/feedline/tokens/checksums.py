@@ -27,6 +27,8 @@ class RangeHasher:
         self._document = start
         self._ends = ends.tolist()
         self._hashes = [xxhash.xxh3_64() for _ in range(4)]
+        self._marks_hash = xxhash.xxh3_64()
+        self._has_marks = False  # in the range that is under way
         self._finish_ranges()
 
     def feed(self, documents: Documents) -> None:
@@ -36,6 +38,9 @@ class RangeHasher:
             arrays = (head.tokens, head.lengths, head.counts, head.origins["line"])
             for digest, array in zip(self._hashes, arrays, strict=True):
                 digest.update(np.ascontiguousarray(array).data)
+            if head.marks is not None:
+                self._marks_hash.update(np.ascontiguousarray(head.marks).data)
+                self._has_marks = True
             self._document += len(head)
             self._finish_ranges()
 
@@ -43,8 +48,11 @@ class RangeHasher:
         """Several ranges end at the same document where some of them are empty."""
         while self.finished < len(self._ends) and self._ends[self.finished] == self._document:
             tokens, *others = self._hashes
+            if self._has_marks:
+                others.append(self._marks_hash)
             index = xxhash.xxh3_64_intdigest(b"".join(digest.digest() for digest in others))
             self.checksums[self.finished] = (self._document, tokens.intdigest(), index)
             self.finished += 1
-            for digest in self._hashes:
+            self._has_marks = False
+            for digest in (*self._hashes, self._marks_hash):
                 digest.reset()

@@ -4,12 +4,14 @@
 that list, so a new column needs only a field, a line there, and its place in the dataset's files.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.arrays import offsets_of
+from feedline.tokens.marks import Marks, new_marks
 from feedline.tokens.meta import ORIGINS
 
 
@@ -38,13 +40,16 @@ class DocumentColumn(NamedTuple):
         return int(getattr(size, self.unit))
 
 
-def columns_of(token_dtype: np.dtype[Any]) -> list[DocumentColumn]:
-    return [
+def columns_of(token_dtype: np.dtype[Any], marked: bool) -> list[DocumentColumn]:
+    columns = [
         DocumentColumn("tokens", token_dtype, "tokens"),
         DocumentColumn("lengths", np.dtype("<i4"), "sequences"),
         DocumentColumn("counts", np.dtype("<i4"), "documents"),
         DocumentColumn("origins", ORIGINS.dtype, "documents"),
     ]
+    if marked:
+        columns.append(DocumentColumn("marks", np.dtype(np.uint8), "tokens"))
+    return columns
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,7 @@ class Documents:
     lengths: NDArray[np.int32]
     counts: NDArray[np.int32]
     origins: NDArray[Any]  # the input file and the line of each document's record
+    marks: Marks | None = None
 
     def __len__(self) -> int:
         return len(self.counts)
@@ -66,7 +72,16 @@ class Documents:
 
     @property
     def columns(self) -> list[DocumentColumn]:
-        return columns_of(self.tokens.dtype)
+        return columns_of(self.tokens.dtype, marked=self.marks is not None)
+
+    @property
+    def document_lengths(self) -> NDArray[np.int64]:
+        """In tokens."""
+        return np.diff(offsets_of(self.lengths)[offsets_of(self.counts)])
+
+    def marked(self, loss: NDArray[np.bool_] | None = None) -> "Documents":
+        """With marks for this mask. Without one, every token has loss."""
+        return replace(self, marks=new_marks(self.document_lengths, loss))
 
     def array(self, column: DocumentColumn) -> NDArray[Any]:
         array: NDArray[Any] = getattr(self, column.name)

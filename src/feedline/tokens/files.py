@@ -14,7 +14,7 @@ from feedline.corpus.bookkeeping import unfinished_outputs
 from feedline.corpus.input_warnings import list_paths
 from feedline.errors import FeedlineError, MissingFileError, warn
 from feedline.storage.blobs import Blob
-from feedline.tokens.layout import Column, IndexLayout, parse_layout
+from feedline.tokens.layout import MARKED_MODE, Column, IndexLayout, parse_layout
 
 _PROBE_BYTES = 4096
 _HEAD_BYTES = 16 << 10
@@ -63,6 +63,14 @@ class DatasetFiles:
                 raise self.damaged(f"its documents end at sequence {last:,} of {self.sequences:,}")
             vars(self)["_unlisted"] = self.sequences - last
         return int(vars(self)["_unlisted"])
+
+    @property
+    def is_marked(self) -> bool:
+        """Whether the index says that the dataset must not be used without its marks."""
+        if "_is_marked" not in vars(self):
+            modes = self.layout.modes
+            vars(self)["_is_marked"] = modes is not None and self._entry(modes, 0) == MARKED_MODE
+        return bool(vars(self)["_is_marked"])
 
     @property
     def tokens(self) -> int:

@@ -13,6 +13,8 @@ MAGIC = b"MMIDIDX\0\0"
 LAZY_MAGIC = b"TNTIDX\0\0"
 DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
 MAX_SEQUENCE_TOKENS = 2**31 - 1
+# Every sequence of a dataset with marks has this mode, so that their loss does not go unnoticed.
+MARKED_MODE = -102
 
 _HEADER = struct.Struct("<9sQBQQ")
 _LAZY_HEADER = struct.Struct("<8s6Q")

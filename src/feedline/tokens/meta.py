@@ -17,12 +17,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline import storage
-from feedline.errors import FeedlineError, warn
+from feedline.errors import FeedlineError, MissingFileError, warn
 from feedline.storage.blobs import Blob
 from feedline.storage.versioned import MAX_JSON_BYTES, check_version, convert_versioned, decode_json
 from feedline.tokens.files import DatasetFiles
+from feedline.tokens.marks import MARKS, MarksFile, open_marks
 
 VERSION = 1
+MARKED_VERSION = 2  # of a manifest with marks, which feedline 0.1.0 must refuse
 MANIFEST = "manifest.json"
 SKIPPED = "skipped.jsonl"
 TOKENIZER = "tokenizer"
@@ -113,6 +115,22 @@ class InputInfo(msgspec.Struct, frozen=True):
     bytes: int
 
 
+class MarksInfo(msgspec.Struct, frozen=True):
+    masked: bool  # whether its documents have a loss mask, as chats do
+    loss_tokens: int  # without the first of each piece, which nothing predicts
+
+
+class PackingInfo(msgspec.Struct, frozen=True):
+    """Of a dataset whose every sequence is one row of whole documents, or of pieces of them."""
+
+    row_length: int
+    pieces: int
+    padding_tokens: int
+    split_documents: int
+    cut_documents: int
+    cut_tokens: int  # that those lost
+
+
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     version: int = VERSION
     fingerprint: str = ""
@@ -126,6 +144,23 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     records: dict[str, int]  # read, kept, and those dropped for each reason
     tokenizer: TokenizerInfo | None
     inputs: list[InputInfo]
+    # Unset fields are not written, so a plain dataset's manifest is that of the first release.
+    marks: MarksInfo | msgspec.UnsetType = msgspec.UNSET
+    packing: PackingInfo | msgspec.UnsetType = msgspec.UNSET
+
+    @property
+    def is_masked(self) -> bool:
+        return bool(self.marks and self.marks.masked)
+
+    @property
+    def row_length(self) -> int | None:
+        """None unless the dataset is packed."""
+        return self.packing.row_length if self.packing else None
+
+    @property
+    def index_documents(self) -> int:
+        """The documents of the `.idx`. In a packed dataset those are its rows."""
+        return self.sequences if self.packing else self.documents
 
 
 @dataclass(frozen=True)
@@ -134,6 +169,7 @@ class Meta:
 
     prefix: str
     manifest: Manifest
+    marks: MarksFile | None = None
 
     @property
     def folder(self) -> str:
@@ -184,7 +220,7 @@ class Meta:
         blob = CHECKSUMS.open(self.folder, count)
         entries = CHECKSUMS.read(blob, 0, count)
         ends = np.append(np.uint64(0), entries["end"])
-        if ends[-1] != self.manifest.documents or (ends[1:] < ends[:-1]).any():
+        if ends[-1] != self.manifest.index_documents or (ends[1:] < ends[:-1]).any():
             raise FeedlineError(f"{blob.path} is damaged: its ranges do not cover the documents.")
         return entries
 
@@ -194,19 +230,51 @@ class Meta:
 
 
 def open_meta(files: DatasetFiles, check_fingerprint: bool = True) -> Meta | None:
-    """None for a dataset without `P.meta/`. One that describes other data is refused."""
+    """None for a dataset without `P.meta/`. One that describes other data is refused.
+
+    A dataset with marks is refused without them.
+    """
     path = storage.join(files.prefix + ".meta", MANIFEST)
     found = storage.find_start(path, 1 << 20)
     if found is None:
+        if files.is_marked:
+            raise _lost_marks_error(files, path)
         return None
     value = decode_json(storage.read_rest(*found, limit=MAX_JSON_BYTES), path)
-    manifest = convert_versioned(value, Manifest, VERSION, path)
-    stated = (manifest.dtype, manifest.documents, manifest.sequences, manifest.tokens)
+    has_marks = isinstance(value, dict) and "marks" in value
+    newest = MARKED_VERSION if has_marks or files.is_marked else VERSION
+    manifest = convert_versioned(value, Manifest, newest, path)
+    stated = (manifest.dtype, manifest.index_documents, manifest.sequences, manifest.tokens)
     if stated != (files.dtype.name, files.listed_documents, files.sequences, files.tokens):
         raise stale_error(files)
-    if check_fingerprint and manifest.fingerprint != files.fingerprint:
+    if has_marks != files.is_marked:
         raise stale_error(files)
-    return Meta(files.prefix, manifest)
+    if manifest.row_length is not None and manifest.row_length * files.sequences != files.tokens:
+        raise stale_error(files)
+    meta = Meta(files.prefix, manifest, _open_marks(files) if has_marks else None)
+    if check_fingerprint and manifest.fingerprint != fingerprint_of(files, meta.marks):
+        raise stale_error(files)
+    return meta
+
+
+def fingerprint_of(files: DatasetFiles, marks: MarksFile | None) -> str:
+    return marks.fingerprint_with(files.fingerprint) if marks else files.fingerprint
+
+
+def _open_marks(files: DatasetFiles) -> MarksFile:
+    folder = files.prefix + ".meta"
+    try:
+        return open_marks(folder, files.tokens)
+    except MissingFileError:
+        raise _lost_marks_error(files, storage.join(folder, MARKS)) from None
+
+
+def _lost_marks_error(files: DatasetFiles, missing: str) -> FeedlineError:
+    return FeedlineError(
+        f"{files.prefix} is packed or has a loss mask, and cannot be used without its marks, but "
+        f"{missing} is missing. Copy all of the folder {files.prefix}.meta along with the .bin "
+        "and the .idx, or prepare the dataset again."
+    )
 
 
 def check_recordable(names: Iterable[str]) -> None:
@@ -217,6 +285,12 @@ def check_recordable(names: Iterable[str]) -> None:
 
 
 def stale_error(files: DatasetFiles) -> FeedlineError:
+    if files.is_marked:
+        return FeedlineError(
+            f"{files.prefix}.meta is stale or damaged: its manifest and marks do not fit the .bin "
+            "and .idx beside it, which cannot be used without them. Copy all three from one "
+            "place, or prepare the dataset again."
+        )
     return FeedlineError(
         f"{files.prefix}.meta is stale: it describes other data than the .bin and .idx beside it. "
         "If they were rewritten on purpose, remove that folder; if not, run `feedline verify`."

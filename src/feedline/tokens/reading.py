@@ -27,11 +27,15 @@ def position_of(files: DatasetFiles, document: int) -> Position:
 def read_documents(
     files: DatasetFiles, meta: Meta | None, start: int, stop: int
 ) -> Iterator[Documents]:
-    """Batches of a few megabytes. The index must describe them without a gap or an overlap."""
+    """Batches of a few megabytes. The index must describe them without a gap or an overlap.
+
+    These are the documents of the `.idx`. Of a packed dataset they are rows, and have no origins.
+    """
+    marks = meta.marks if meta else None
     for first in range(start, stop, _INDEX_DOCUMENTS):
         last = min(first + _INDEX_DOCUMENTS, stop)
         bounds, token_offsets = _read_index(files, first, last)
-        origins = meta.origins(first, last) if meta else _no_origins(last - first)
+        origins = _read_origins(meta, first, last)
         lengths = np.diff(token_offsets).astype(np.int32)
         counts = np.diff(bounds).astype(np.int32)
         byte_offsets = token_offsets[bounds] * files.dtype.itemsize  # of the documents
@@ -41,11 +45,13 @@ def read_documents(
             high = max(fitting, low + 1)
             offset = int(byte_offsets[low])
             content = files.bin.read(offset, int(byte_offsets[high]) - offset)
+            first_token, stop_token = token_offsets[bounds[[low, high]]].tolist()
             yield Documents(
                 tokens=np.frombuffer(content, files.dtype),
                 lengths=lengths[bounds[low] : bounds[high]],
                 counts=counts[low:high],
                 origins=origins[low:high],
+                marks=marks.read(first_token, stop_token) if marks else None,
             )
             low = high
 
@@ -70,8 +76,9 @@ def _mismatch(files: DatasetFiles, first: int, stored: Any, found: Any) -> Input
     end = int(stored["end"])
     documents = f"documents {first:,} to {end - 1:,}"
     if stored["index"] != found["index"]:
+        tables = "marks or origins" if files.is_marked else "origins"
         return InputError(
-            f"{files.idx.path} or the origins in {files.prefix}.meta are damaged: the entries of "
+            f"{files.idx.path} or the {tables} in {files.prefix}.meta are damaged: the entries of "
             f"{documents} do not match their checksum."
         )
     low = position_of(files, first).tokens * files.dtype.itemsize
@@ -112,7 +119,9 @@ def _read_index(
     return bounds - low, offsets
 
 
-def _no_origins(count: int) -> NDArray[Any]:
-    origins = np.zeros(count, ORIGINS.dtype)
+def _read_origins(meta: Meta | None, first: int, last: int) -> NDArray[Any]:
+    if meta:
+        return np.empty(0, ORIGINS.dtype) if meta.manifest.packing else meta.origins(first, last)
+    origins = np.zeros(last - first, ORIGINS.dtype)
     origins["input"] = NO_INPUT
     return origins

@@ -8,7 +8,7 @@ from feedline import storage
 from feedline.errors import FeedlineError
 from feedline.tokens.documents import Documents
 from feedline.tokens.files import DatasetFiles
-from feedline.tokens.meta import Meta, stale_error
+from feedline.tokens.meta import Meta, fingerprint_of, stale_error
 from feedline.tokens.reading import read_checked, read_documents
 
 
@@ -35,7 +35,7 @@ def verify(files: DatasetFiles, meta: Meta | None, vocab_size: int | None) -> It
         documents += len(batch)
         tokens += len(ids)
         yield tokens * files.dtype.itemsize
-    if meta and meta.manifest.fingerprint != files.fingerprint:
+    if meta and meta.manifest.fingerprint != fingerprint_of(files, meta.marks):
         raise stale_error(files)
 
 
