@@ -7,6 +7,7 @@ import random
 import socket
 import zlib
 
+import boto3
 import pytest
 from support.proxy import Answer, Proxy
 from support.s3_mock import BackblazeB2, DirectoryBucket, GoogleStorage, MockS3, RequesterPays
@@ -156,6 +157,7 @@ def test_an_etag_that_is_no_md5_does_not_stop_a_read(store, recwarn):
 @pytest.mark.parametrize(
     ("bucket", "region", "url"),
     [
+        ("corpus", "us-east-1", "https://corpus.s3.us-east-1.amazonaws.com/a%20b"),
         ("corpus", "eu-west-3", "https://corpus.s3.eu-west-3.amazonaws.com/a%20b"),
         ("corpus", "ap-east-1", "https://corpus.s3.ap-east-1.amazonaws.com/a%20b"),
         ("corpus", "cn-north-1", "https://corpus.s3.cn-north-1.amazonaws.com.cn/a%20b"),
@@ -182,7 +184,18 @@ def test_on_aws_a_get_is_for_the_regional_host(monkeypatch, bucket, region, url)
     monkeypatch.setattr(s3_bucket, "Transport", Recorder)
     monkeypatch.delenv("AWS_ENDPOINT_URL")
     monkeypatch.setenv("AWS_REGION", region)
+    # For us-east-1 alone, botocore's own default is the global host.
+    monkeypatch.setenv("AWS_S3_US_EAST_1_REGIONAL_ENDPOINT", "regional")
     with pytest.raises(Recorded) as caught:
         storage.open_blob(f"s3://{bucket}/a b")
     assert caught.value.args[0] == url
     assert f"/{region}/s3/aws4_request" in caught.value.args[1]
+
+    def record(request, **_):
+        raise Recorded(request.url)
+
+    client = boto3.Session(region_name=region).client("s3")
+    client.meta.events.register("before-send.s3.GetObject", record)
+    with pytest.raises(Recorded) as by_boto3:
+        client.get_object(Bucket=bucket, Key="a b")
+    assert by_boto3.value.args[0] == url
