@@ -1,4 +1,4 @@
-"""What is sorted, as it lies in memory, and the array operations that reorder it quickly."""
+"""The items of a sort as arrays in memory, and the operations that reorder them quickly."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple

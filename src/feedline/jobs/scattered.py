@@ -1,4 +1,4 @@
-"""A sort as a job's ranks share it: the size of its spills, and reading them back in order."""
+"""One sort on all ranks of a job: the size of its spills, and reading them back in order."""
 
 import math
 from collections.abc import Iterator, Sequence

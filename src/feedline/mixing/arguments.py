@@ -28,7 +28,7 @@ def mix_arguments(
 ) -> dict[str, Any]:
     """Without `run_code` a policy of the user's is not imported, and cannot draw new steps.
 
-    That is for looking at a run, which must be safe even if it is someone else's.
+    That is for `plan` and `trace`, which must be safe to use on someone else's run.
     """
 
     def given(key: str) -> dict[str, Any]:

@@ -285,7 +285,7 @@ def _checked_sizes(sources: Mapping[str, Dataset]) -> dict[str, int]:
 
 
 def mix_of(mixer: Mixer) -> Mix:
-    """The way in for feedline's other packages, which need more than users are promised."""
+    """The mixer's `Mix`, for feedline's other packages. It is not part of the public API."""
     return mixer._mix
 
 

@@ -1,4 +1,4 @@
-"""The same model as transformers spells it: its config.json and its tensors' names."""
+"""Converting to and from transformers' format of T5: its config.json and its tensors' names."""
 
 from typing import Any, Literal
 

@@ -51,7 +51,7 @@ class Recipe:
         return values.get(key) if isinstance(values, dict) else None
 
     def resolve(self, path: str) -> str:
-        """Where a path that the recipe spells really is."""
+        """A path from the recipe. A relative one starts at the recipe's folder."""
         return resolve(path, self.folder)
 
     def overridden(self, settings: Iterable[str]) -> "Recipe":

@@ -35,22 +35,26 @@ _OPTIMIZER_KEYS = (
 _TENSOR_SUFFIXES = (".pt", ".pth", ".safetensors")
 
 
-class Manifest(msgspec.Struct, frozen=True):
+class CheckpointManifest(msgspec.Struct, frozen=True):
     version: int
     steps: Positive  # steps done, and so the number of the next one
     fixed: dict[str, Any]  # the recipe's values that a resume may not change
     file_bytes: dict[str, int] = {}  # of the files with tensors
 
 
-def read_manifest(checkpoint: str) -> Manifest:
-    return read_versioned(storage.join(checkpoint, MANIFEST_FILE), Manifest, _VERSION)
+def read_manifest(checkpoint: str) -> CheckpointManifest:
+    return read_versioned(storage.join(checkpoint, MANIFEST_FILE), CheckpointManifest, _VERSION)
 
 
-def new_manifest(checkpoint: str, steps: int, table: RlTable) -> Manifest:
-    return Manifest(_VERSION, steps, _fixed_settings(table), _tensor_file_bytes(checkpoint))
+def new_manifest(checkpoint: str, steps: int, table: RlTable) -> CheckpointManifest:
+    return CheckpointManifest(
+        _VERSION, steps, _fixed_settings(table), _tensor_file_bytes(checkpoint)
+    )
 
 
-def check_fixed_settings(checkpoint: str, manifest: Manifest, table: RlTable, place: str) -> None:
+def check_fixed_settings(
+    checkpoint: str, manifest: CheckpointManifest, table: RlTable, place: str
+) -> None:
     for key, now in _fixed_settings(table).items():
         before = manifest.fixed.get(key)
         if before != now:
@@ -82,7 +86,7 @@ def move_into_place(trl_folder: WorkingFolder, updates: int, steps: int, world: 
     checkpoint = checkpoint_folder("", steps)  # relative to the run's folder
     world.barrier()
     # The ranks either share the run's folder, or each has its own files in a temporary one.
-    if world.rank == 0 or trl_folder.local != trl_folder.target:
+    if world.rank == 0 or trl_folder.is_temporary:
         target = os.path.join(trl_folder.local, checkpoint)
         storage.remove_folder(target)
         os.makedirs(os.path.dirname(target), exist_ok=True)

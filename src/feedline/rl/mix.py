@@ -1,4 +1,4 @@
-"""A recipe's mixer, which training and looking at a run build alike."""
+"""A recipe's mixer, which `rl`, `plan` and `trace` must all build in the same way."""
 
 from collections.abc import Mapping
 

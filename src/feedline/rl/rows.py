@@ -33,7 +33,7 @@ class BadRow(Exception):
     """What is wrong with a row, and the way out. The reader adds the file and the line."""
 
 
-class _Pair(NamedTuple):
+class _PromptAndAnswer(NamedTuple):
     """As the row holds them. What it lacks is None."""
 
     prompt: Any
@@ -99,11 +99,11 @@ def check_row(row: Row, source: RlSource) -> Messages:
     return messages
 
 
-def _find_pair(row: Row, source: RlSource) -> _Pair:
+def _find_pair(row: Row, source: RlSource) -> _PromptAndAnswer:
     prompt_key = source.prompt_key or (_GYM_PROMPT if source.format == "gym" else None)
     if prompt_key:
         answers = (row[key] for key in _ANSWER_KEYS if row.get(key) is not None)
-        pair = _Pair(get_field(row, prompt_key), next(answers, None))
+        pair = _PromptAndAnswer(get_field(row, prompt_key), next(answers, None))
     else:
         pair = _find_math_pair(row)
     if pair.prompt is None:
@@ -112,27 +112,27 @@ def _find_pair(row: Row, source: RlSource) -> _Pair:
         way_out = 'Set format = "gym"' if looks_like_gym else "Name its field with prompt_key"
         raise BadRow(f"no {wanted} {_field_list(row)}. {way_out}.")
     if source.answer_key:
-        return _Pair(pair.prompt, get_field(row, source.answer_key))
+        return _PromptAndAnswer(pair.prompt, get_field(row, source.answer_key))
     return pair
 
 
-def _find_math_pair(row: Row) -> _Pair:
+def _find_math_pair(row: Row) -> _PromptAndAnswer:
     """The first spelling under which the row has both parts, or else only a prompt."""
     pairs = [
-        _Pair(row[prompt_key], row.get(answer_key))
+        _PromptAndAnswer(row[prompt_key], row.get(answer_key))
         for prompt_key, answer_key in _MATH_KEYS
         if row.get(prompt_key) is not None
     ]
     if row.get("messages") is not None:
         messages = _as_messages(row["messages"])
         if messages and messages[-1]["role"] == "assistant":
-            pairs.append(_Pair(messages[:-1], messages[-1]["content"]))
+            pairs.append(_PromptAndAnswer(messages[:-1], messages[-1]["content"]))
         else:
-            pairs.append(_Pair(messages, None))
+            pairs.append(_PromptAndAnswer(messages, None))
     for pair in pairs:
         if pair.answer is not None:
             return pair
-    return pairs[0] if pairs else _Pair(None, None)
+    return pairs[0] if pairs else _PromptAndAnswer(None, None)
 
 
 def _field_list(row: Row, subject: str = "this row") -> str:

@@ -25,7 +25,7 @@ METRICS_FILE = "metrics.jsonl"
 _VERSION = 1
 
 
-class Run(msgspec.Struct, frozen=True):
+class RunFile(msgspec.Struct, frozen=True):
     """The content of `run.json`."""
 
     version: int
@@ -67,16 +67,17 @@ def _read_recipe(path: str) -> Recipe:
     return parse_recipe(content, path, storage.parent(storage.absolute(path)))
 
 
-def read_run(folder: str) -> Run | None:
+def read_run(folder: str) -> RunFile | None:
     """None where `folder` is not a run's folder."""
     path = storage.join(folder, RUN_FILE)
     if folder.endswith(".toml") or not storage.exists(path):
         return None
-    return read_versioned(path, Run, _VERSION)
+    return read_versioned(path, RunFile, _VERSION)
 
 
 def write_run(folder: str, kind: RunKind, recipe: Recipe) -> None:
-    write_json(storage.join(folder, RUN_FILE), Run(_VERSION, kind, recipe.folder, recipe.tables))
+    content = RunFile(_VERSION, kind, recipe.folder, recipe.tables)
+    write_json(storage.join(folder, RUN_FILE), content)
 
 
 def write_data_state(folder: str, state: Mapping[str, Any]) -> None:

@@ -15,9 +15,14 @@ class WorkingFolder:
     local: str
     target: str
 
+    @property
+    def is_temporary(self) -> bool:
+        """Whether `local` is this process's own. If not, it is the target, which ranks share."""
+        return self.local != self.target
+
     def publish(self, name: str = "") -> None:
         """Bring the file or folder `name` to the target; by default, everything."""
-        if self.local == self.target:
+        if not self.is_temporary:
             return
         source = storage.join(self.local, name)
         if storage.is_folder(source):
@@ -27,7 +32,7 @@ class WorkingFolder:
 
     def discard(self, name: str) -> None:
         """Free the local copy of the folder `name`, once published. The target keeps its own."""
-        if self.local != self.target:
+        if self.is_temporary:
             storage.remove_folder(storage.join(self.local, name))
 
 
@@ -45,6 +50,6 @@ def working_folder(target: str) -> Iterator[WorkingFolder]:
 def local_copy(folder: str) -> Iterator[str]:
     """For reading: the folder itself, or a temporary copy that lasts as long as the block."""
     with working_folder(folder) as working:
-        if working.local != folder:
+        if working.is_temporary:
             storage.copy_folder(folder, working.local)
         yield working.local

@@ -1,4 +1,4 @@
-"""The way to one bucket: its credentials, region, endpoint and connections.
+"""Access to one bucket: its credentials, region, endpoint and connections.
 
 boto3 finds all of these, and makes every request but the GET of an object. Its 2 ms of CPU a call
 would cap a loader at 500 samples a second. So we let it build one GET, which shows the host, the

@@ -1,4 +1,4 @@
-"""The one retry loop that all requests to S3 go through, and the words for what went wrong."""
+"""The one retry loop that all requests to S3 go through, and the messages for its errors."""
 
 import http.client
 import logging
@@ -22,15 +22,30 @@ T = TypeVar("T")
 
 # A change to one of these makes a new connection to the bucket.
 _SETTINGS = (
-    "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE", "AWS_ACCESS_KEY_ID",
-    "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_NO_SIGN_REQUEST", "AWS_CA_BUNDLE",
-    "AWS_REGION", "AWS_DEFAULT_REGION", "FEEDLINE_S3_TIMEOUT", "FEEDLINE_S3_REQUESTER_PAYS",
-)  # fmt: skip
+    "AWS_ENDPOINT_URL",
+    "AWS_ENDPOINT_URL_S3",
+    "AWS_PROFILE",
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AWS_NO_SIGN_REQUEST",
+    "AWS_CA_BUNDLE",
+    "AWS_REGION",
+    "AWS_DEFAULT_REGION",
+    "FEEDLINE_S3_TIMEOUT",
+    "FEEDLINE_S3_REQUESTER_PAYS",
+)
 _EXPIRED_CODES = {"ExpiredToken", "TokenRefreshRequired"}
 _TRANSIENT_CODES = {
-    "BadDigest", "ConditionalRequestConflict", "IncompleteBody", "InternalError",
-    "OperationAborted", "RequestTimeout", "SlowDown", "Throttling",
-}  # fmt: skip
+    "BadDigest",
+    "ConditionalRequestConflict",
+    "IncompleteBody",
+    "InternalError",
+    "OperationAborted",
+    "RequestTimeout",
+    "SlowDown",
+    "Throttling",
+}
 _NETWORK_ERRORS = (
     boto_errors.ConnectionError,
     boto_errors.HTTPClientError,
@@ -73,7 +88,7 @@ class MissingObject(Refusal, MissingFileError):
 
 
 class _Buckets:
-    """This process's way to each bucket. A forked child must not use its parent's sockets."""
+    """This process's open buckets. A forked child must not use its parent's sockets."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
