@@ -31,6 +31,16 @@ FOLDERS = {
         "tokenizer_config.json": FAST | {"eos_token": "<|end|>"},
         "added_tokens.json": {"<|end|>": 6, "<think>": 5},
     },
+    "a stale special_tokens_map.json": {
+        "tokenizer_config.json": FAST
+        | {"added_tokens_decoder": DECODER, "eos_token": "</s>", "pad_token": "<pad>"},
+        "special_tokens_map.json": {"bos_token": "<stale>"},
+    },
+    "both lists, and settings that are no tokens": {
+        "tokenizer_config.json": FAST
+        | {"extra_special_tokens": {"image_token": "<image>"}, "additional_special_tokens": ["<x>"]}
+        | {"eos_token": "</s>", "odd_token": {"a": 1}},
+    },
     "named tokens": {
         "tokenizer_config.json": FAST
         | {"pad_token": "<pad>", "image_token": "<image>", "additional_special_tokens": ["<x>"]},
@@ -83,10 +93,11 @@ def test_beside_llamas_sentencepiece_model(legacy, tmp_path):
 
 
 @needs_transformers
-def test_beside_t5s_sentencepiece_model(tmp_path):
+@pytest.mark.parametrize("count", [{"extra_ids": 100}, {}])
+def test_beside_t5s_sentencepiece_model(tmp_path, count):
     shutil.copy(vocabularies.hub_file("google-t5/t5-small", "spiece.model"), tmp_path)
     sentinels = [f"<extra_id_{number}>" for number in range(100)]
-    config = {"tokenizer_class": "T5Tokenizer", "extra_ids": 100, "eos_token": "</s>"}
+    config = {"tokenizer_class": "T5Tokenizer", "eos_token": "</s>"} | count
     write_folder(
         tmp_path,
         {
@@ -103,6 +114,25 @@ def test_a_declared_end_token_ends_documents_and_its_spelling_stays_text(tmp_pat
     (tmp_path / "in.jsonl").write_bytes(jsonl(["a <think> b <|end|>"]))
     run("prepare", tmp_path / "in.jsonl", "-o", tmp_path / "out", "--tokenizer", folder)
     assert documents_in(tmp_path / "out") == [[[3, 5, 4, 0, 6]]]
+
+
+def test_a_token_of_added_tokens_json_is_special_if_the_configuration_names_it(tmp_path):
+    shutil.copy(families.MISTRAL_V1, tmp_path / "tokenizer.model")
+    config = {"additional_special_tokens": ["<|im_end|>"]}
+    write_folder(
+        tmp_path, {"tokenizer_config.json": config, "added_tokens.json": {"<|im_end|>": 32000}}
+    )
+    tokenizer = load_tokenizer(tmp_path)
+    assert tokenizer.token_id("<|im_end|>") == 32000
+    texts = ["a <|im_end|> b"]
+    assert tokenizer.encode(texts) == families.makers_encoder(families.MISTRAL_V1)(texts)
+
+
+def test_config_files_that_name_two_end_tokens_get_a_warning(tmp_path):
+    files = {"tokenizer_config.json": {"eos_token": "</s>"}, "tokenizer.json": SPEC}
+    write_folder(tmp_path, files | {"special_tokens_map.json": {"eos_token": "<s>"}})
+    with pytest.warns(UserWarning, match="two end tokens"):
+        assert load_tokenizer(tmp_path).eos_id == 2
 
 
 def test_a_wrong_declaration_is_refused(tmp_path):
@@ -153,13 +183,64 @@ def test_data_and_states_without_the_declared_tokens_mix_and_resume(old_and_new,
     named.load_state_dict(state)
     assert next(named)["labels"].tolist() == next(before)["labels"].tolist()
 
-    with pytest.warns(UserWarning, match="old lacks the tokens") as warnings:
+    with pytest.warns(UserWarning, match="old lacks the tokens"):
         mixed = loader_of("old", "new", objective=objective)
+    assert set(mixed.batch(0)["source"]) == {0, 1}
+    if objective == "causal":
         mixed.load_state_dict(state)
-    assert any("state was saved without" in str(w.message) for w in warnings) == (
-        objective == "span_corruption"
+        assert next(mixed)["step"] == 1
+    else:  # the id of <think> is that of the run's first sentinel
+        with pytest.raises(FeedlineError, match="new may hold tokens"):
+            mixed.load_state_dict(state)
+
+
+@pytest.mark.filterwarnings("ignore:.*lacks the tokens")
+def test_a_run_keeps_its_sentinels_when_data_with_declared_special_tokens_joins(
+    old_and_new, tmp_path
+):
+    before = loader_of("old", objective="span_corruption")
+    first_sentinel = next(before)["labels"][0, 0]
+    (tmp_path / "tok/added_tokens.json").unlink()
+    write_folder(tmp_path / "tok", {"tokenizer_config.json": {"mask_token": "<mask>"}})
+    run("prepare", "in.jsonl", "-o", "new", "--tokenizer", "tok")
+    mixed = loader_of("old", "new", objective="span_corruption")
+    assert mixed.batch(0)["labels"][0, 0] == first_sentinel + 1
+    with pytest.warns(UserWarning, match="goes on without them"):
+        mixed.load_state_dict(before.state_dict())
+    assert next(mixed)["labels"][:, 0].tolist() == [first_sentinel] * 2
+
+
+def test_training_that_began_without_the_declared_tokens_resumes_and_traces(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_folder(tmp_path / "tok", {"tokenizer.json": SPEC})
+    (tmp_path / "pairs.jsonl").write_text('{"input": "a <think>", "target": "b"}\n' * 20)
+    (tmp_path / "recipe.toml").write_text(
+        """
+        [data]
+        objective = "seq2seq"
+        tokenizer = "tok"
+        seq_length = 4
+        target_length = 4
+        batch_size = 2
+        sources.pairs = { path = "pairs.jsonl", valid_path = "pairs.jsonl" }
+        [model]
+        d_model = 8
+        heads = 2
+        encoder = { layers = 1 }
+        decoder = { layers = 1 }
+        [train]
+        steps = 1
+        lr = 0.01
+        eval_every = 1
+        output_dir = "run"
+        """
     )
-    assert next(mixed)["step"] == 1
+    run("train", "recipe.toml")
+    write_folder(tmp_path / "tok", {"added_tokens.json": {"<think>": 5}})
+    with pytest.warns(UserWarning, match="goes on without them"):
+        run("train", "recipe.toml", "--set", "train.steps=2")
+        assert "pairs.jsonl" in run("trace", "run", "--step", 1).out
+    assert (tmp_path / "run/checkpoints/step-00000002").exists()
 
 
 def test_data_without_the_declared_tokens_merges_and_other_declared_tokens_do_not(

@@ -228,6 +228,7 @@ def test_emptying_a_cache_changes_nothing(family, monkeypatch):
 @pytest.mark.parametrize("sentence", ["the quick brown fox ", "東京は雨 東京。\n"])
 def test_the_reference_sees_only_the_surroundings_of_an_odd_character(family, odd, sentence):
     spec = spec_of(family)
+    spec["added_tokens"].append(added("<fim▁hole>"))  # a cut could fall inside it, but it is absent
     engine = engine_of(spec)
     engine.encode([sentence * 2])
     text = sentence * 2000 + odd + sentence * 2000

@@ -46,6 +46,11 @@ def test_rare_characters_get_the_ids_of_the_earlier_generation(role, step, pinne
     assert (short_hash(families.library_encoder(spec)(texts)) != pinned) == IS_REWRITE
 
 
+def test_a_real_bert_encodes_a_character_that_only_the_later_generation_calls_punctuation():
+    tokenizer = load_tokenizer("google-bert/bert-base-uncased")
+    assert tokenizer.encode(["Café a\u061db!"]) == [[7668, 100, 999]]
+
+
 def test_a_file_that_the_later_generation_saved_loads_under_both(tmp_path):
     """It is the same tokenizer, on the same engine."""
     specs = [FAMILIES[name](600) for name in ("Llama 3", "DeepSeek V3", "Llama 2", "Mistral")]

@@ -195,3 +195,15 @@ def test_a_sentencepiece_model_has_the_template_of_its_configuration(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text('{"add_bos_token": true}')
     load_tokenizer(tmp_path).save(str(tmp_path / "saved"))
     assert load_tokenizer(tmp_path / "saved").template == ((library.bos_id(),), ())
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"normalizer": {"type": []}}, "type must be a string"),
+        ({"model": small_gpt()["model"] | {"continuing_subword_prefix": "##"}}, "subword_prefix"),
+    ],
+)
+def test_a_damaged_file_is_refused(tmp_path, change, cause):
+    with pytest.raises(FeedlineError, match=f"not a valid tokenizer.json.*{cause}"):
+        load_tokenizer(families.write(small_gpt() | change, tmp_path))

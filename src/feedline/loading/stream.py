@@ -4,12 +4,14 @@
 taken through one of them moves the loader too.
 """
 
+import copy
 import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from feedline.errors import FeedlineError
 from feedline.loading.batches import Batch, BatchBuilder
+from feedline.loading.opening import open_split
 from feedline.loading.read_ahead.readers import (
     OnDemandReader,
     PrefetchingReader,
@@ -92,8 +94,16 @@ class BatchStream:
         return self.mix.state(step)
 
     def load(self, state: Mapping[str, Any]) -> None:
+        saved = parse_state(state)
+        builder = self.builder
         mix = self.mix.branch()
-        mix.load(self.split.tokenizer.updated_state(parse_state(state)))
+        if recipe := self.split.tokenizer.recipe_for(saved):
+            builder = copy.copy(builder)
+            builder.split = open_split(recipe, self.split.name)
+            mix = builder.new_mix(recipe)
+        mix.load(saved)
+        self.builder = builder
+        self.split = builder.split
         self._use(mix)
         if self.workers:
             self.workers.note_load()

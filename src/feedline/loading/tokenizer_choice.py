@@ -1,9 +1,8 @@
 """The one tokenizer of a recipe's data: named by the recipe, recorded by the datasets, or both."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
-
-from msgspec.structs import replace
 
 from feedline.errors import FeedlineError, warn
 from feedline.mixing.state import State
@@ -25,7 +24,7 @@ class TokenizerChoice:
         self._loaded: Reference | None = None
         self._agreed = self._find_agreed() if self._recorded else None
         if self._agreed and table.tokenizer:
-            self._loaded = self._checked_against_data(self._load_named(table.tokenizer))
+            self._use(self._checked_against_data(self._load_named(table.tokenizer)))
 
     def _find_agreed(self) -> tuple[Meta, TokenizerInfo]:
         """The dataset whose tokenizer serves for all."""
@@ -70,22 +69,44 @@ class TokenizerChoice:
     def load(self) -> "Reference":
         if self._loaded is None:
             name = self._table.tokenizer
-            self._loaded = self._load_named(name) if name else self._load_recorded()
+            self._use(self._load_named(name) if name else self._load_recorded())
+        assert self._loaded is not None
         return self._loaded
 
-    def updated_state(self, state: State) -> State:
-        """The state with our digest, if its own differs only by the declared tokens."""
+    def recipe_for(self, state: State) -> Recipe | None:
+        """The recipe without declared tokens, if the state was saved without them. Else None.
+
+        feedline 0.1.0 ignored those tokens. To add them now would change the size of the run's
+        model and the ids of its sentinels.
+        """
         saved_digest = state.settings.get("tokenizer")
         if saved_digest is None or not self.is_known:
-            return state
+            return None
         tokenizer = self.load()
         if saved_digest == tokenizer.digest or saved_digest != tokenizer.main_file_digest:
-            return state
+            return None
+        self._check_data_needs_no_declared_token(tokenizer)
         warn(
             "The state was saved without the tokens that the config files of "
-            f"{tokenizer.name} declare, as feedline 0.1.0 did. They are used from now on."
+            f"{tokenizer.name} declare, as feedline 0.1.0 did. The run goes on without them."
         )
-        return replace(state, settings=state.settings | {"tokenizer": tokenizer.digest})
+        return replace(self._recipe, uses_declared_tokens=False)
+
+    def _check_data_needs_no_declared_token(self, tokenizer: "Reference") -> None:
+        size_without = tokenizer.without_declared_tokens().vocab_size
+        in_text = any(token.id >= size_without for token in tokenizer.matched_tokens)
+        for meta, info in self._recorded:
+            if info.main_file_digest and (in_text or (info.eod_id or 0) >= size_without):
+                raise FeedlineError(
+                    f"{meta.prefix} may hold tokens that the config files of {info.name} declare. "
+                    "The state was saved without those, and its model uses their ids otherwise. "
+                    "Prepare the dataset from the tokenizer's main file alone, or start a new run."
+                )
+
+    def _use(self, tokenizer: "Reference") -> None:
+        if not self._recipe.uses_declared_tokens:
+            tokenizer = tokenizer.without_declared_tokens()
+        self._loaded = tokenizer
 
     def find_eod_id(self) -> int | None:
         """The end token that the recipe or the datasets state."""

@@ -7,7 +7,7 @@ import os
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import msgspec
@@ -31,6 +31,8 @@ class Recipe:
     name: str  # what error messages call it
     folder: str  # absolute or s3://; relative paths start here
     tables: dict[str, Any]
+    # False for a run that began without the tokens that its tokenizer's config files declare.
+    uses_declared_tokens: bool = True
 
     def __post_init__(self) -> None:
         for key in self.tables:
@@ -71,7 +73,7 @@ class Recipe:
                 table[key] = tomllib.loads(f"value = {text}")["value"]
             except (ValueError, RecursionError):
                 table[key] = text
-        return Recipe(self.name, self.folder, tables)
+        return replace(self, tables=tables)
 
     def _convert(self, values: Any, schema: type[T], place: str) -> T:
         try:

@@ -41,8 +41,14 @@ def declared_tokens(config: dict[str, Any], tokenizer_name: str) -> list[AddedTo
         numbered = msgspec.convert(
             config.get("added_tokens_decoder", {}), dict[int, dict[str, Any]], str_keys=True
         )
-        tokens = [_as_token(numbered[number], special=False) for number in sorted(numbered)]
-        tokens += [_as_token(value, special=True) for value in _named_special_tokens(config)]
+        named = [_as_token(value, special=True) for value in _named_special_tokens(config)]
+        special_names = {token.content for token in named}
+        # added_tokens.json has no flags: a token in it is special if the configuration names it.
+        tokens = [
+            _as_token(entry, "special" not in entry and str(entry.get("content")) in special_names)
+            for _, entry in sorted(numbered.items())
+        ]
+        tokens += named
     except msgspec.ValidationError as error:
         raise FeedlineError(
             f"The configuration of the tokenizer {tokenizer_name} declares a token wrongly: {error}"
@@ -69,12 +75,19 @@ def _named_special_tokens(config: dict[str, Any]) -> list[Any]:
     usual_keys = [f"{role}_token" for role in _ROLES]
     other_keys = [key for key in config if key.endswith("_token") and key not in usual_keys]
     values = [config.get(key) for key in usual_keys + other_keys]
-    extra = config.get("extra_special_tokens") or config.get("additional_special_tokens")
+    extra = config.get("extra_special_tokens")
     if isinstance(extra, dict):
         values += extra.values()
-    elif isinstance(extra, list):
+    if not isinstance(extra, list) or not extra:
+        extra = config.get("additional_special_tokens")
+    if isinstance(extra, list):
         values += extra
-    return [value for value in values if isinstance(value, str | dict)]  # not `add_bos_token`
+    # Other settings, such as `add_bos_token`, end in "_token" too.
+    return [
+        value
+        for value in values
+        if isinstance(value, str) or (isinstance(value, dict) and "content" in value)
+    ]
 
 
 def _as_token(value: str | dict[str, Any], special: bool) -> AddedToken:

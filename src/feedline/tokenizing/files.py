@@ -34,14 +34,20 @@ class TokenizerFiles:
     name: str
     content: bytes  # of the main file
     config: dict[str, Any]  # the config files beside it, merged
+    # The same as transformers merges them, where that differs. It says which tokens are added.
+    transformers_config: dict[str, Any] | None = None
+
+    @property
+    def declarations(self) -> dict[str, Any]:
+        return self.config if self.transformers_config is None else self.transformers_config
 
     @property
     def is_json(self) -> bool:
         return bool(re.match(rb"\s*{\s*[\"}]", self.content))
 
     @property
-    def was_saved_by_feedline(self) -> bool:
-        """Whether the configuration has the form that we write beside a tokenizer.json."""
+    def may_be_our_copy(self) -> bool:
+        """Whether the configuration has no other keys than we write beside a tokenizer.json."""
         return self.config.keys() <= {"tokenizer_class", "bos_token", "eos_token", "pad_token"}
 
     def named_token(self, role: str) -> str | None:
@@ -129,15 +135,27 @@ def _check_dispensable(files: TokenizerFiles, name: str, error: hub.HubUnreachab
 
 
 def _read(name: str, main_path: str, config_paths: dict[str, str]) -> TokenizerFiles:
-    config: dict[str, Any] = {}
-    for file_name, path in config_paths.items():
-        if file_name != _ADDED_TOKENS_NAME:
-            values = _read_json(path, dict[str, Any])
-            config |= {key: value for key, value in values.items() if value is not None}
-    if _ADDED_TOKENS_NAME in config_paths and "added_tokens_decoder" not in config:
-        ids = _read_json(config_paths[_ADDED_TOKENS_NAME], dict[str, int])
-        config["added_tokens_decoder"] = {str(ids[token]): {"content": token} for token in ids}
-    return TokenizerFiles(name, _read_bytes(main_path), config)
+    def read_config(file_name: str, shape: Any) -> dict[str, Any]:
+        values = _read_json(config_paths[file_name], shape) if file_name in config_paths else {}
+        return {key: value for key, value in values.items() if value is not None}
+
+    config = read_config(CONFIG_NAME, dict[str, Any])
+    special_map = read_config(_MAP_NAME, dict[str, Any])
+    if "added_tokens_decoder" in config:  # transformers then reads neither of the older files
+        theirs = config
+    else:
+        theirs = config | special_map
+        if ids := read_config(_ADDED_TOKENS_NAME, dict[str, int]):
+            theirs["added_tokens_decoder"] = {str(ids[token]): {"content": token} for token in ids}
+    files = TokenizerFiles(name, _read_bytes(main_path), special_map | config, theirs)
+    their_end = TokenizerFiles(name, b"", theirs).named_token("eos")
+    if their_end not in (None, files.named_token("eos")):
+        warn(
+            f'The config files of {name} name two end tokens. feedline takes "'
+            f'{files.named_token("eos")}" from {CONFIG_NAME}, and transformers "{their_end}" from '
+            f"{_MAP_NAME}. Correct one of them."
+        )
+    return files
 
 
 def _read_json(path: str, shape: Any) -> Any:

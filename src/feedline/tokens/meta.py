@@ -104,8 +104,8 @@ def agreed_tokenizer(tokenizers: Mapping[str, TokenizerInfo]) -> str | None:
     if others:
         warn(
             f"{next(iter(others))} lacks the tokens that the config files of {fullest.name} "
-            f"declare, as data from feedline 0.1.0 does; {chosen} has them. All other ids are the "
-            "same. Prepare it again if its text holds those tokens."
+            f"declare, as data from feedline 0.1.0 does; {chosen} has them. Other text has the "
+            "same ids. Prepare it again if its text holds those tokens."
         )
     return chosen
 

@@ -21,13 +21,18 @@ _SAMPLES_READ_AT_ONCE = 32
 
 class LoaderRun:
     def __init__(self, recipe: Recipe) -> None:
+        self._open(recipe)
+
+    def _open(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self.split = open_split(recipe, "train")
         self.mix = BatchBuilder(self.split).new_mix(recipe, run_code=False)
         self.sample_tokens = self.split.samples.sample_tokens
 
     def load(self, state: State) -> None:
-        self.mix.load(self.split.tokenizer.updated_state(state))
+        if recipe := self.split.tokenizer.recipe_for(state):
+            self._open(recipe)
+        self.mix.load(state)
 
     def planned_steps(self) -> int:
         """The recipe's steps, else those of the state, else as many as the samples would fill."""

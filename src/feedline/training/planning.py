@@ -8,6 +8,7 @@ from feedline.errors import FeedlineError, MissingFileError
 from feedline.loading.loader import Loader, stream_of
 from feedline.loading.objectives.protocol import EncoderDecoderObjective
 from feedline.loading.objectives.vocabulary import Vocabulary
+from feedline.mixing.state import parse_state
 from feedline.models.config import T5Config
 from feedline.recipe.data import DataTable
 from feedline.recipe.reading import Recipe
@@ -44,6 +45,10 @@ def plan_training(recipe: Recipe, launched_ranks: int | None) -> TrainingPlan:
         _check_same_pretrained(folder, model.pretrained)
         latest = Checkpoint(folder.latest_checkpoint)
     with Loader(recipe, rank=0, world_size=1) as loader:
+        if latest:
+            state = parse_state(latest.manifest.data_state)
+            if as_it_began := stream_of(loader).split.tokenizer.recipe_for(state):
+                return plan_training(as_it_began, launched_ranks)
         vocabulary, target_length = model_inputs(loader)
         batch_shape = BatchShape(data.batch_size, data.seq_length, target_length)
         pretrained = _locate(recipe, model.pretrained)

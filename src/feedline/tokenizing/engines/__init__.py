@@ -32,7 +32,7 @@ def find_fast_engine(reference: Reference) -> FastEngine:
     assert isinstance(reference, JsonReference)
     kinds = [step["type"] for step in steps_of(reference.spec.pre_tokenizer)]
     if "ByteLevel" in kinds:
-        return byte_level.JsonBpe(reference)
+        return byte_level.ByteLevelJsonBpe(reference)
     if reference.spec.model.type == "BPE" and kinds in ([], ["Metaspace"], ["Split"]):
-        return sentencepiece_bpe.JsonBpe(reference)
+        return sentencepiece_bpe.SentencePieceJsonBpe(reference)
     return word_cache.WordCache(reference)

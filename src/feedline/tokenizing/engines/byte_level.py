@@ -52,7 +52,7 @@ class _ByteLevelBpe(GigatokenEngine):
     ) -> None:
         """A text that NFC would change, or that spells a withheld token, is in doubt."""
         super().__init__(reference)
-        self.cuts = AFTER_WORDS.unless_spanned_by(reference.matched_tokens)
+        self.cuts = AFTER_WORDS.sparing(reference.matched_tokens)
         self._composes = composes
         self._token_finder = SpellingFinder([token.content for token in withheld_tokens])
         self._character_finder = CharacterFinder(numerals=isolates_digits)
@@ -66,7 +66,7 @@ class _ByteLevelBpe(GigatokenEngine):
         return doubtful
 
 
-class JsonBpe(_ByteLevelBpe):
+class ByteLevelJsonBpe(_ByteLevelBpe):
     """From a tokenizer.json."""
 
     def __init__(self, reference: JsonReference) -> None:

@@ -7,7 +7,7 @@ no normalization treats as anything else.
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from feedline.tokenizing.added_tokens import AddedToken
 
@@ -22,9 +22,12 @@ LETTER = (
 class Cuts:
     pattern: re.Pattern[str]  # what it matches is dropped
     drops_space: bool = False
+    forbidding: re.Pattern[str] | None = None  # a text that holds a match is not cut
 
     def split(self, text: str, characters: int) -> list[str]:
         """Fragments whose ids, end to end, are the text's. Each but the last has `characters`."""
+        if self.forbidding and self.forbidding.search(text):
+            return [text]
         fragments = []
         start = 0
         while cut := self.pattern.search(text, start + characters):
@@ -33,16 +36,24 @@ class Cuts:
         fragments.append(text[start:])
         return fragments
 
-    def unless_spanned_by(self, tokens: Iterable[AddedToken]) -> "Cuts | None":
-        """None if one of these added tokens could lie across a cut, or look across it."""
-        for token in tokens:
-            content = token.content.replace("▁", " ")
-            if token.single_word or self.pattern.search(content + "a"):
-                return None
-            has_bare_edge = content[0].isalnum() or content[-1].isalnum() or content[0] == " "
-            if has_bare_edge and content.strip() and (self.drops_space or token.rstrip):
-                return None
-        return self
+    def sparing(self, tokens: Iterable[AddedToken]) -> "Cuts":
+        """These cuts, but none in a text with an added token that a cut could disturb."""
+        # A token may be matched after spaces have become marks, and with a mark put in front.
+        spellings = [
+            re.sub(r"\\ |▁", "[ ▁]", re.escape(token.content.lstrip(" ▁") or token.content))
+            for token in tokens
+            if self._may_disturb(token)
+        ]
+        return replace(self, forbidding=re.compile("|".join(spellings))) if spellings else self
+
+    def _may_disturb(self, token: AddedToken) -> bool:
+        content = token.content.replace("▁", " ")
+        # The "a" stands for the text after the token, at which a cut in it may look.
+        if token.single_word or self.pattern.search(content + "a"):
+            return True
+        # A cut at the token's edge would take from it the space that it strips or starts with.
+        edge_can_be_cut = content[0].isalnum() or content[-1].isalnum() or content[0] == " "
+        return edge_can_be_cut and not content.isspace() and (self.drops_space or token.rstrip)
 
 
 # For the split patterns of byte-level BPE.

@@ -49,10 +49,10 @@ class _SentencePieceBpe(GigatokenEngine):
 
     def _choose_cuts(self, vocab: dict[str, int], tokens: list[AddedToken], cuts: Cuts) -> None:
         if not _SPANS_WORDS.search("\n".join(vocab)):
-            self.cuts = cuts.unless_spanned_by(tokens)
+            self.cuts = cuts.sparing(tokens)
 
 
-class JsonBpe(_SentencePieceBpe):
+class SentencePieceJsonBpe(_SentencePieceBpe):
     """From a tokenizer.json."""
 
     def __init__(self, reference: JsonReference) -> None:

@@ -52,7 +52,7 @@ class WordCache(FastEngine):
         self._normalizer = Probe(reference.spec.normalizer)
         self._check_splits_at_white_space()
         self._mark = splitters[-1].get("replacement")
-        self.cuts = BEFORE_WHITE_SPACE.unless_spanned_by(reference.matched_tokens)
+        self.cuts = BEFORE_WHITE_SPACE.sparing(reference.matched_tokens)
         # Arrow also splits at the last two, which normalizers delete.
         contents = [token.content for token in reference.matched_tokens]
         self._finder = SpellingFinder([*contents, "\v", "\f"])

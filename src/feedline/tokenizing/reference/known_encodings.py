@@ -7,7 +7,7 @@ from feedline.tokenizing import patterns
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rules:
+class EncodingRules:
     name: str
     pattern: str
     special_tokens: dict[str, int]
@@ -57,31 +57,31 @@ _QWEN_SPECIAL = ["endoftext", "im_start", "im_end", *(f"extra_{n}" for n in rang
 
 # By the SHA-256 of the file.
 KNOWN_ENCODINGS = {
-    "306cd27f03c1a714eca7108e03d66b7dc042abe8c258b44c199a7ed9838dd930": Rules(
+    "306cd27f03c1a714eca7108e03d66b7dc042abe8c258b44c199a7ed9838dd930": EncodingRules(
         name="r50k_base",
         pattern=patterns.GPT2,
         special_tokens={"<|endoftext|>": 50256},
         is_plain_bpe=True,
     ),
-    "94b5ca7dff4d00767bc256fdd1b27e5b17361d7b8a5f968547f9f23eb70d2069": Rules(
+    "94b5ca7dff4d00767bc256fdd1b27e5b17361d7b8a5f968547f9f23eb70d2069": EncodingRules(
         name="p50k_base",
         pattern=patterns.GPT2,
         special_tokens={"<|endoftext|>": 50256},
     ),
-    "223921b76ee99bde995b7ff738513eef100fb51d18c93597a113bcffe865b2a7": Rules(
+    "223921b76ee99bde995b7ff738513eef100fb51d18c93597a113bcffe865b2a7": EncodingRules(
         name="cl100k_base",
         pattern=patterns.CL100K,
         special_tokens=_numbered(100257, ["endoftext", "fim_prefix", "fim_middle", "fim_suffix"])
         | {"<|endofprompt|>": 100276},
         is_plain_bpe=True,
     ),
-    "446a9538cb6c348e3516120d7c08b09f57c36495e2acfffe59a5bf8b0cfb1a2d": Rules(
+    "446a9538cb6c348e3516120d7c08b09f57c36495e2acfffe59a5bf8b0cfb1a2d": EncodingRules(
         name="o200k_base",
         pattern=patterns.O200K,
         special_tokens={"<|endoftext|>": 199999, "<|endofprompt|>": 200018},
         is_plain_bpe=True,
     ),
-    "82e9d31979e92ab929cd544440f129d9ecd797b69e327f80f17e1c50d5551b55": Rules(
+    "82e9d31979e92ab929cd544440f129d9ecd797b69e327f80f17e1c50d5551b55": EncodingRules(
         name="Llama 3",
         pattern=patterns.LLAMA3,
         special_tokens=_numbered(128000, _LLAMA3_SPECIAL),
@@ -90,7 +90,7 @@ KNOWN_ENCODINGS = {
         pad="<|finetune_right_pad_id|>",
         splits_long_texts=True,
     ),
-    "d0bdbaf59b0762c8c807617e2d8ea51420eb1b1de266df2495be755c8e0ed6ed": Rules(
+    "d0bdbaf59b0762c8c807617e2d8ea51420eb1b1de266df2495be755c8e0ed6ed": EncodingRules(
         name="Llama 4",
         pattern=patterns.O200K,
         special_tokens=_numbered(200000, _LLAMA4_SPECIAL),
@@ -100,7 +100,7 @@ KNOWN_ENCODINGS = {
         splits_long_texts=True,
         is_plain_bpe=True,
     ),
-    "b2b1b8dfb5cc5f024bafc373121c6aba3f66f9a5a0269e243470a1de16a33186": Rules(
+    "b2b1b8dfb5cc5f024bafc373121c6aba3f66f9a5a0269e243470a1de16a33186": EncodingRules(
         name="Qwen",
         pattern=patterns.QWEN2,
         special_tokens=_numbered(151643, _QWEN_SPECIAL),

@@ -15,7 +15,7 @@ import msgspec
 
 from feedline.errors import FeedlineError
 from feedline.tokenizing.files import MODEL_NAME, TEKKEN_NAME
-from feedline.tokenizing.reference.known_encodings import KNOWN_ENCODINGS, Rules
+from feedline.tokenizing.reference.known_encodings import KNOWN_ENCODINGS, EncodingRules
 
 MAX_SPECIAL_TOKENS = 1 << 16
 
@@ -33,7 +33,7 @@ _EARLY_SPECIAL_TOKENS = """
 @dataclass(frozen=True)
 class Encoding:
     ids: dict[bytes, int]  # of the ordinary tokens; a lower id is merged first
-    rules: Rules
+    rules: EncodingRules
     file_name: str  # under which it is saved
 
 
@@ -116,7 +116,7 @@ def _read_tekken(content: bytes, name: str) -> Encoding:
             f"{name} is not a valid tekken file: {error}. Use the model's own tekken.json or "
             "tokenizer.json."
         ) from None
-    rules = Rules(
+    rules = EncodingRules(
         name="tekken",
         pattern=tekken.config.pattern,
         special_tokens=special_tokens,

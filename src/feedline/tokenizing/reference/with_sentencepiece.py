@@ -110,11 +110,14 @@ class SentencePieceReference(Reference):
 
     def _new_tokens(self) -> list[AddedToken]:
         """The declared tokens that are no pieces of the model. They take the ids after those."""
-        config = self.files.config
+        config = self.files.declarations
         tokens = declared_tokens(config, self.name)
-        if config.get("extra_ids") and isinstance(config["extra_ids"], int):
+        sentinel_count = config.get("extra_ids")
+        if sentinel_count is None and str(config.get("tokenizer_class")).startswith("T5Tokenizer"):
+            sentinel_count = sum(token.content.startswith("<extra_id_") for token in tokens)
+        if isinstance(sentinel_count, int):
             # T5's class puts its sentinels first, and counts them down.
-            numbers = reversed(range(min(config["extra_ids"], 1 << 16)))
+            numbers = reversed(range(min(sentinel_count, 1 << 16)))
             sentinels = [AddedToken(content=f"<extra_id_{n}>", special=True) for n in numbers]
             names = {token.content for token in sentinels}
             tokens = sentinels + [token for token in tokens if token.content not in names]

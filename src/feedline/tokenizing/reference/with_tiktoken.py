@@ -132,7 +132,7 @@ class TiktokenReference(Reference):
         return None if name is None else self.token_id(name)
 
     def _check_declared_tokens(self) -> None:
-        for token in declared_tokens(self.files.config, self.name):
+        for token in declared_tokens(self.files.declarations, self.name):
             if self.token_id(token.content) is None:
                 raise FeedlineError(
                     f'The configuration beside {self.name} declares the token "{token.content}", '

@@ -78,8 +78,8 @@ class JsonReference(Reference):
 
     def save(self, folder: str) -> None:
         config = {"tokenizer_class": "PreTrainedTokenizerFast"}
-        if bos := self._name_of_role("bos"):
-            config["bos_token"] = bos
+        if (bos_id := self._id_of_role("bos")) is not None:
+            config["bos_token"] = self.token(bos_id)
         self._save(folder, JSON_NAME, config)
 
     def without_declared_tokens(self) -> Reference:
@@ -112,7 +112,7 @@ class JsonReference(Reference):
         contents = {token.content for token in known}
         new = [
             token
-            for token in declared_tokens(self.files.config, self.name)
+            for token in declared_tokens(self.files.declarations, self.name)
             if token.content not in contents and self._own_spelling(token.content) not in contents
         ]
         if not new:
@@ -134,7 +134,7 @@ class JsonReference(Reference):
 
     def _own_spelling(self, name: str) -> str:
         """feedline 0.1.0 saved a token marked `normalized` under its normalized spelling."""
-        if not self.files.was_saved_by_feedline:
+        if not self.files.may_be_our_copy:
             return name
         added = self.whole_spec.added_tokens
         if any(token.content == name for token in added):

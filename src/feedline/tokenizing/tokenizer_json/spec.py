@@ -62,6 +62,9 @@ def read_spec(content: bytes, name: str) -> Spec:
             content = version2.as_version1(content, name)
         spec = msgspec.json.decode(content, type=Spec)
         model = _completed(spec.model)
+        for step in steps_of(spec.normalizer) + steps_of(spec.pre_tokenizer):
+            if not isinstance(step["type"], str | None):
+                raise ValueError("a component's type must be a string")
     except (ValueError, RecursionError) as error:
         raise invalid_error(name, error) from None
     pre_tokenizer = _unnested(spec.pre_tokenizer)
@@ -125,7 +128,7 @@ def steps_of(component: Component | None) -> list[Component]:
     if component.get("type") == "Metaspace":
         defaults["prepend_scheme"] = "always" if component.get("add_prefix_space", 1) else "never"
         defaults["split"] = True
-    return [defaults | {key: value for key, value in component.items() if value is not None}]
+    return [component | {key: defaults[key] for key in defaults if component.get(key) is None}]
 
 
 def _unnested(pre_tokenizer: Component | None) -> Component | None:
@@ -147,6 +150,10 @@ def _completed(model: Model) -> Model:
     else:
         kind = "WordLevel" if model.max_input_chars_per_word is None else "WordPiece"
     merges: Any = _merge_pairs(model.merges) if kind == "BPE" else None
+    prefix = model.continuing_subword_prefix
+    if merges and prefix and not all(right.startswith(prefix) for _, right in merges):
+        # The library would end the process.
+        raise ValueError("the second token of each merge must have the continuing_subword_prefix")
     return msgspec.structs.replace(model, type=kind, merges=merges)
 
 
