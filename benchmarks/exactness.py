@@ -41,24 +41,22 @@ def compare(name, every):
         path = Path(name) if os.path.exists(name) else hub_json(name)
     engine = choose_engine(load_tokenizer(path))
     library = makers_encoder(path)
-    lines = corpus("docs").read_bytes().splitlines()[::every]
+    documents = [json.loads(line)["text"] for line in corpus("docs").read_bytes().splitlines()]
     digest = hashlib.sha256()
     counts = []
-    for texts in (code_point_texts(), [json.loads(line)["text"] for line in lines]):
+    for texts, stride in ((code_point_texts(), 1), (documents, every)):
         differing = 0
         for start in range(0, len(texts), _BATCH):
             batch = texts[start : start + _BATCH]
             ours = engine.encode(batch)
             digest.update(ours.ids.tobytes() + ours.lengths.tobytes())
-            pairs = zip(batch, ours.rows(), library(batch), strict=True)
-            # The library finds special tokens in text, and we keep them as text.
-            differing += sum(
-                found != wanted and found != engine.reference.encode([text])[0]
-                if spells_special_token(text)
-                else found != wanted
-                for text, found, wanted in pairs
-            )
-        counts.append(f"{differing} of {len(texts):,}")
+            compared = batch[::stride]
+            results = zip(compared, ours.rows()[::stride], library(compared), strict=True)
+            for text, found, wanted in results:
+                if found != wanted and spells_special_token(text):
+                    (wanted,) = engine.reference.encode([text])  # which keeps the token as text
+                differing += found != wanted
+        counts.append(f"{differing} of {len(texts[::stride]):,}")
     return name, engine.name, *counts, digest.hexdigest()[:8]
 
 
@@ -69,7 +67,7 @@ def spells_special_token(text):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=[*FAMILIES, "FacebookAI/xlm-roberta-base"])
-    parser.add_argument("--every", type=int, default=1, help="take every Nth document")
+    parser.add_argument("--every", type=int, default=1, help="compare only every Nth document")
     given = parser.parse_args()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     with Pool(maxtasksperchild=1) as pool:

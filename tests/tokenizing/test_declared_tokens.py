@@ -44,7 +44,8 @@ FOLDERS = {
     "named tokens": {
         "tokenizer_config.json": FAST
         | {"pad_token": "<pad>", "image_token": "<image>", "additional_special_tokens": ["<x>"]},
-        "special_tokens_map.json": {"eos_token": {"content": "<|end|>"}, "bos_token": "<s>"},
+        "special_tokens_map.json": {"eos_token": {"content": "<|end|>"}, "bos_token": "<s>"}
+        | {"additional_special_tokens": ["<y>"]},
     },
 }
 

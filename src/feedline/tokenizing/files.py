@@ -145,6 +145,8 @@ def _read(name: str, main_path: str, config_paths: dict[str, str]) -> TokenizerF
         theirs = config
     else:
         theirs = config | special_map
+        if config.get("additional_special_tokens"):  # the one key for which the config file wins
+            theirs["additional_special_tokens"] = config["additional_special_tokens"]
         if ids := read_config(_ADDED_TOKENS_NAME, dict[str, int]):
             theirs["added_tokens_decoder"] = {str(ids[token]): {"content": token} for token in ids}
     files = TokenizerFiles(name, _read_bytes(main_path), special_map | config, theirs)
