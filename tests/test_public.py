@@ -22,14 +22,14 @@ NAMES = {
     "FeedlineError": "",
     "JsonlDataset": "path cache_dir",
     "JsonlDataset.line": "index",
-    "Loader": "recipe rank world_size split limit",
+    "Loader": "recipe rank world_size split limit source",
     "Loader.step": "",
     "Loader.batch": "step",
     "Loader.feedback": "values",
     "Loader.state_dict": "step",
     "Loader.load_state_dict": "state",
     "Loader.as_torch": "",
-    "Loader.as_megatron": "samples",
+    "Loader.as_megatron": "samples start",
     "Loader.close": "",
     "Mixer": "sources batch_size seed rank world_size weights quotas policy shuffle "
     "max_epochs when_exhausted skip_steps acknowledge",
@@ -90,7 +90,7 @@ COMMANDS = {
     "--tiktoken-pattern --tiktoken-num-special-tokens --tiktoken-special-tokens --workers "
     "--partitions --keep-sequential-samples --log-interval --scratch "
     "--overwrite",
-    "plan": "--steps --state --json --plot",
+    "plan": "--steps --state --json --plot --set",
     "trace": "--step --file --line --steps --state --json",
     "train": "--set",
     "export": "--output",

@@ -143,5 +143,5 @@ def test_a_newer_run_is_refused(tmp_path):
 
 def test_a_newer_loader_state_is_refused(datasets):
     state = json.loads((STORED / "run/data_state.json").read_text())
-    with pytest.raises(FeedlineError, match=r"version 2.*Upgrade"):
-        resumed(STORED / "run", state | {"version": 2})
+    with pytest.raises(FeedlineError, match=r"has version 3.*Upgrade"):
+        resumed(STORED / "run", state | {"version": 3})

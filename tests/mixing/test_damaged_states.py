@@ -56,7 +56,8 @@ def test_a_mutated_state_is_refused_or_serves_and_never_grows_large(policy):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "Upgrade feedline"),
+        ({"version": 3}, "Upgrade feedline"),
+        ({"version": 2}, "do not fit its version"),
         ({"step": 2**60}, "damaged"),
         ({"drawn": {"a": 1, "b": 1}, "pending": []}, "does not add up"),
         ({"pending": [10**6]}, "never made"),

@@ -31,7 +31,8 @@ def test_every_past_step_is_found_again_before_and_after_a_resume():
         for step in random.Random(0).sample(range(300), 300):
             assert one.batch(step) == served[step]
         for name in ("a", "b"):
-            assert mix_of(one).steps_of(name, [3], 300) == sorted(steps_of[name, 3])
+            mix = mix_of(one)
+            assert mix.steps_of(name, [3], 300, mix.spans[0]) == sorted(steps_of[name, 3])
     assert next(again) == next(mixer)
 
 

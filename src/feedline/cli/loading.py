@@ -46,12 +46,17 @@ def plan(
         str | None,
         typer.Option(metavar="FILE", help="Draw shares and epochs into a .png, .svg or .pdf."),
     ] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the recipe."),
+    ] = None,
 ) -> None:
     """Show what a run will draw from each source: its size, share, tokens and epochs.
 
     \b
-    Example:
+    Examples:
       feedline plan recipe.toml --steps 100000 --plot plan.png
+      feedline plan runs/t5 --steps 120000 --set data.sources.code.weight=0.5
     """
     import msgspec
 
@@ -59,7 +64,7 @@ def plan(
     from feedline.tracing.opening import open_for_tracing
     from feedline.tracing.plan import Forecast
 
-    forecast = Forecast(open_for_tracing(source, state, _Remarks()), steps)
+    forecast = Forecast(open_for_tracing(source, state, _Remarks(), settings or ()), steps)
     if plot is not None:
         save_plot(forecast.curves(), plot)
     summary = forecast.summary()
@@ -70,7 +75,11 @@ def plan(
 
 
 def _print_plan(summary: "RunPlan") -> None:
-    print_line(f"{summary.steps:,} steps of {summary.batch_size:,} samples")
+    sizes = [f"{entry.batch_size:,} samples from step {entry.step:,}" for entry in summary.ramp]
+    if sizes:
+        print_line(f"{summary.steps:,} steps: {', '.join(sizes)}")
+    else:
+        print_line(f"{summary.steps:,} steps of {summary.batch_size:,} samples")
     print_line()
     table = [("source", "size (samples)", "share", "samples drawn", "tokens drawn", "epochs")]
     for source in summary.sources:

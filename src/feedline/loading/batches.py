@@ -39,12 +39,24 @@ class BatchBuilder:
         sizes = {name: source.size for name, source in sources.items()}
         arguments = mix_arguments(recipe, table, self.split.sources, run_code=run_code)
         try:
-            rules = check_rules(sizes, table.batch_size, skip_steps=table.skip_steps, **arguments)
+            rules = check_rules(
+                sizes,
+                table.batch_size,
+                skip_steps=table.skip_steps,
+                ramp=table.ramp,
+                restart_on_new_length=table.on_new_length == "restart",
+                **arguments,
+            )
         except FeedlineError as error:
             raise FeedlineError(f"{recipe.name}: {error}") from None
         return Mix(sources, self.split.settings(), rules)
 
     def rows(self, mix: Mix, plan: RowPlan, step: int) -> StepRows:
+        if (seq_length := mix.span_at(step).seq_length) != self.split.table.seq_length:
+            raise FeedlineError(
+                f"Step {step:,} was served with seq_length {seq_length}. To read it, use a Loader "
+                "with the recipe of that time, or `feedline trace`."
+            )
         index = step - plan.first_step
         source = mix.places[plan.source[index]]
         if len(mix.names) > len(mix.present) and (source < 0).any():
@@ -73,18 +85,23 @@ class PassBuilder(BatchBuilder):
 
     pass_samples: int
 
-    def __init__(self, split: OpenSplit, limit: int | None) -> None:
+    def __init__(self, split: OpenSplit, limit: int | None, only: str | None = None) -> None:
+        """With `only`, the pass has no samples of any other source."""
         super().__init__(split)
-        self._sizes = [min(size, limit or size) for size in split.samples.sizes]
-        self._bounds = np.cumsum([0, *self._sizes])
-        self.pass_samples = sum(self._sizes)
+        self.limit = limit
+        self.sizes = [
+            min(size, limit or size) if only in (None, name) else 0
+            for name, size in zip(split.sources, split.samples.sizes, strict=True)
+        ]
+        self._bounds = np.cumsum([0, *self.sizes])
+        self.pass_samples = sum(self.sizes)
 
     def new_mix(self, recipe: Recipe, *, run_code: bool = True) -> Mix:
         name = self.split.name
         batch_size = self.split.table.batch_size
         padded_samples = self.pass_samples + -self.pass_samples % batch_size
         fingerprints = [source.fingerprint or "" for source in self.split.identities().values()]
-        fingerprint = derive_key(*self.split.sources, *self._sizes, *fingerprints)
+        fingerprint = derive_key(*self.split.sources, *self.sizes, *fingerprints)
         settings = self.split.settings() | {
             "kind": f"Loader of the {name} split",
             "shuffle": "none",

@@ -1,16 +1,18 @@
 """`Loader`: a recipe's batches, for one data-parallel rank."""
 
+import copy
 import importlib.util
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from feedline.errors import FeedlineError, require_extra
+from feedline.errors import FeedlineError, require_extra, suggestion
 from feedline.loading.batches import Batch, BatchBuilder, PassBuilder
-from feedline.loading.opening import open_split
+from feedline.loading.opening import NoSamplesError, OpenSplit, check_same_tokenizer, open_split
 from feedline.loading.read_ahead.readers import ReadSettings
 from feedline.loading.stream import BatchStream
 from feedline.mixing.checks import check_divides, check_int, data_parallel_ranks
 from feedline.recipe.data import SplitName
+from feedline.recipe.reading import Recipe
 from feedline.runs.files import RecipeSource, open_recipe
 from feedline.storage.sizes import parse_bytes
 
@@ -32,6 +34,7 @@ class Loader:
         recipe: a TOML file, a run's folder, or a mapping of the same shape.
         rank, world_size: the data-parallel ones.
         limit: for the valid and test splits, take only this many samples of each source.
+        source: for the valid and test splits, take only the samples of the source of this name.
     """
 
     def __init__(
@@ -42,21 +45,30 @@ class Loader:
         split: SplitName = "train",
         *,
         limit: int | None = None,
+        source: str | None = None,
     ) -> None:
         self.rank, self.world_size = data_parallel_ranks(rank, world_size, "Loader")
         if limit is not None and split == "train":
             raise FeedlineError("limit is for the valid and test splits. Use max_epochs to train.")
+        if source is not None and split == "train":
+            raise FeedlineError("source is for the valid and test splits. Use weights to train.")
         if limit is not None:
             limit = check_int(limit, "limit", 1)
         recipe = open_recipe(recipe)
         opened = open_split(recipe, split)
+        check_same_tokenizer(recipe, opened)
+        if source is not None:
+            _check_has_samples(recipe, opened, source)
+        self._recipe = recipe
         self.sources = list(opened.sources)
         self.batch_size = opened.table.batch_size
-        check_divides(self.batch_size, self.world_size)
         limit_bytes = parse_bytes(str(opened.table.read_ahead or _DEFAULT_READ_AHEAD), "read_ahead")
         settings = ReadSettings(self.rank, self.world_size, limit_bytes)
-        builder = BatchBuilder(opened) if split == "train" else PassBuilder(opened, limit)
-        self._stream = BatchStream(builder, builder.new_mix(recipe), settings)
+        builder = BatchBuilder(opened) if split == "train" else PassBuilder(opened, limit, source)
+        mix = builder.new_mix(recipe)
+        for step, batch_size in mix.rules.batch_sizes.items():
+            check_divides(batch_size, self.world_size, step)
+        self._stream = BatchStream(builder, mix, settings)
 
     @property
     def step(self) -> int:
@@ -97,7 +109,7 @@ class Loader:
         return self._stream.state(step)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a state, which may have had other sources, shares, batch size and ranks."""
+        """Go on from a state, which may have had other sources, shares, sizes and ranks."""
         self._stream.load(state)
 
     def as_torch(self) -> "TorchBatches":
@@ -107,16 +119,16 @@ class Loader:
 
         return TorchBatches(self._stream)
 
-    def as_megatron(self, samples: int | None = None) -> "MegatronSamples":
+    def as_megatron(self, samples: int | None = None, start: int = 0) -> "MegatronSamples":
         """A map-style dataset of all ranks' rows by global sample number, with Megatron's keys.
 
         `samples` is its length. The valid and test splits default to one pass, and repeat it to
-        fill a greater length.
+        fill a greater length. Item 0 is the sample with the global number `start`.
         """
         _require_torch()
         from feedline.loading.megatron_samples import MegatronSamples
 
-        return MegatronSamples(self._stream, samples)
+        return MegatronSamples(self._stream, samples, start)
 
     def close(self) -> None:
         """Stop reading ahead and free its memory. Asking for a batch starts it again."""
@@ -132,6 +144,34 @@ class Loader:
 def stream_of(loader: Loader) -> BatchStream:
     """The way in for feedline's other packages, which need more than users are promised."""
     return loader._stream
+
+
+def passes_by_source(loader: Loader) -> dict[str, Loader]:
+    """A valid or test Loader's pass, as one for each source that has samples. Opens nothing."""
+    stream = loader._stream
+    assert isinstance(stream.builder, PassBuilder)
+    passes = {}
+    for name, size in zip(loader.sources, stream.builder.sizes, strict=True):
+        if size:
+            builder = PassBuilder(stream.split, stream.builder.limit, name)
+            mix = builder.new_mix(loader._recipe)
+            passes[name] = copy.copy(loader)
+            passes[name]._stream = BatchStream(builder, mix, stream.settings)
+    return passes
+
+
+def _check_has_samples(recipe: Recipe, split: OpenSplit, source: str) -> None:
+    names = split.table.named_sources()
+    if source not in names:
+        raise FeedlineError(
+            f'{recipe.name}: there is no source "{source}". {suggestion(str(source), names)}'
+        )
+    sizes = dict(zip(split.sources, split.samples.sizes, strict=True))
+    if not sizes.get(source):
+        raise NoSamplesError(
+            f'{recipe.name}: "{source}" has no whole sample in the {split.name} split. '
+            f"Give it a {split.name}_path, or a greater share by split in [data]."
+        )
 
 
 def _require_torch() -> None:

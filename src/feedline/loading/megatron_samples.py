@@ -1,6 +1,8 @@
 """A `Loader`'s rows as the map-style dataset that Megatron's training loop consumes."""
 
+import sys
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from torch.utils.data import Dataset
@@ -15,12 +17,17 @@ from feedline.mixing.checks import check_int
 
 
 class MegatronSamples(Dataset[Batch]):
-    """Item i is row i of all global batches laid end to end, skipped steps left out."""
+    """Item i is row `start` + i of all global batches laid end to end, skipped steps left out."""
 
-    def __init__(self, stream: BatchStream, samples: int | None) -> None:
+    def __init__(self, stream: BatchStream, samples: int | None, start: int) -> None:
         self._mix = stream.mix.branch()
         if self._mix.rules.policy:
-            raise FeedlineError("as_megatron needs the future to be known, and a policy hides it.")
+            raise FeedlineError(
+                "Megatron reads samples ahead of training. A policy function decides each step "
+                "only when it comes, so as_megatron cannot be used with one. Use a schedule."
+            )
+        self._split_name = stream.split.name
+        self._start = check_int(start, "as_megatron's start")
         self._pass_samples = stream.builder.pass_samples
         if samples is None:
             samples = self._pass_samples
@@ -32,6 +39,14 @@ class MegatronSamples(Dataset[Batch]):
             for steps in self._mix.skips
         ]
         self._step_and_row(self._length - 1)  # refuses a length that max_epochs cannot fill
+
+    @property
+    def split(self) -> Any:
+        """Megatron's own `Split`, by which it knows when to use its batch sizes for evaluation."""
+        megatron = sys.modules.get("megatron.core.datasets.utils")
+        return megatron.Split[self._split_name] if megatron else None
+
+    index_split = split
 
     def __len__(self) -> int:
         return self._length
@@ -72,13 +87,15 @@ class MegatronSamples(Dataset[Batch]):
     def _step_and_row(self, index: int) -> tuple[int, int]:
         if not 0 <= index < self._length:
             raise OutOfRangeError(f"as_megatron gave {self._length:,} samples, so no {index:,}.")
-        draw = int(index) % (self._pass_samples or self._length)
+        draw = self._start + int(index)
+        if self._pass_samples:
+            draw %= self._pass_samples
         for skipped in self._skipped_draws:
             if draw >= skipped.start:
                 draw += len(skipped)
-        draws_past_known = draw - self._mix.draws_before(self._mix.known_steps)
+        known_steps = self._mix.known_steps
+        draws_past_known = draw - self._mix.draws_before(known_steps)
         if draws_past_known >= 0:
-            steps_past_known = draws_past_known // self._mix.rules.batch_size
-            self._mix.require(self._mix.known_steps + steps_past_known)
+            self._mix.require(self._mix.rules.steps_to_draw(draws_past_known + 1, known_steps) - 1)
         step = self._mix.step_of_draw(draw)
         return step, draw - self._mix.draws_before(step)

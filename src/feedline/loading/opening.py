@@ -93,7 +93,11 @@ def open_split(
     if name not in SPLITS:
         raise FeedlineError(f'split is {name!r}. Use "train", "valid" or "test".')
     table = recipe.table("data", DataTable)
-    sources = dict(sources or table.named_sources())
+    sources = sources or table.named_sources()
+    sources = {key: source for key, source in sources.items() if source.serves(name)}
+    if not sources:
+        key = "path" if name == "train" else f"{name}_path"
+        raise NoSamplesError(f"{recipe.name}: no source has a {key}, which the {name} split needs.")
     patterns = [_patterns(table, source, name) for source in sources.values()]
     if table.objective == "seq2seq":
         opened = _open_text_pairs(recipe, table, list(sources.values()), patterns)
@@ -104,10 +108,29 @@ def open_split(
     return split
 
 
+def check_same_tokenizer(recipe: Recipe, split: OpenSplit) -> None:
+    """A source without a `path` may be all that its split opens, so compare it with training."""
+    if split.tokenizer.recorded_digest is None or all(s.path for s in split.sources.values()):
+        return
+    trained = [(name, source) for name, source in split.sources.items() if source.path]
+    if not trained:
+        return
+    try:
+        training = open_split(recipe, "train", dict(trained[:1]))
+    except FeedlineError:  # a machine that only evaluates need not have the training data
+        return
+    if training.tokenizer.recorded_digest not in (None, split.tokenizer.recorded_digest):
+        raise FeedlineError(
+            f'{recipe.name}: the {split.name} data and "{trained[0][0]}" were prepared with '
+            "different tokenizers. Prepare them with the same one."
+        )
+
+
 def _patterns(table: DataTable, source: DataSource, split: SplitName) -> list[_Selection]:
     """A source's paths or globs for a split, as the recipe spells them."""
-    own_paths = {"train": None, "valid": source.valid_path, "test": source.test_path}[split]
+    own_paths = source.own_paths(split)
     paths = source.path if own_paths is None else own_paths
+    assert paths is not None  # the source serves this split
     if isinstance(paths, str):
         paths = [paths]
     if own_paths is not None:

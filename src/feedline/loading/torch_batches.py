@@ -11,6 +11,7 @@ from feedline.errors import FeedlineError, warn
 from feedline.loading.batches import Batch
 from feedline.loading.stream import BatchStream
 from feedline.loading.worker_link import WorkerLink
+from feedline.mixing.state import parse_state
 from feedline.order.hashing import derive_key
 
 
@@ -57,11 +58,14 @@ class TorchBatches(IterableDataset[Batch]):
         if worker is None:
             self._stream.load(state["loader"][0])
             return
-        if worker.num_workers > 1 and state["rules"] != self._rules_digest():
+        saved_length = parse_state(state["loader"][0]).settings.get("seq_length")
+        has_new_length = saved_length != self._stream.split.table.seq_length
+        if worker.num_workers > 1 and (has_new_length or state["rules"] != self._rules_digest()):
             raise FeedlineError(
-                "The mix or the batch size has changed, and this DataLoader's workers would "
-                "each begin the change at another step. Resume through the Loader itself: "
-                "loader.load_state_dict(state), with a state from loader.state_dict(step=...)."
+                "The mix or the batch size has changed, or seq_length, and this DataLoader's "
+                "workers would each begin the change at another step. Resume through the Loader "
+                "itself: loader.load_state_dict(state), with a state from "
+                "loader.state_dict(step=...)."
             )
         self._worker_stream = self._stream.for_worker(worker.num_workers)
         self._worker_stream.load(state["loader"][0])
@@ -93,6 +97,8 @@ class TorchBatches(IterableDataset[Batch]):
                 rules.skips,
             )
         )
+        if rules.batch_sizes != {0: rules.batch_size}:
+            text += repr(rules.batch_sizes)
         return f"{derive_key(text):016x}"
 
 

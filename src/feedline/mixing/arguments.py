@@ -47,15 +47,18 @@ def mix_arguments(
 def _policy(recipe: Recipe, keys: MixKeys, run_code: bool) -> Policy | None:
     name = keys.policy
     options = keys.policy_options
+    if len({entry.step for entry in keys.schedule}) < len(keys.schedule):
+        raise FeedlineError(f"{recipe.name}: the schedule has two entries for one step.")
+    steps = {entry.step: entry.weights for entry in keys.schedule if entry.weights is not None}
     if name is None:
         if options:
             raise FeedlineError(f"{recipe.name}: policy_options is given, but no policy.")
-        steps = {entry.step: entry.weights for entry in keys.schedule}
-        if len(steps) < len(keys.schedule):
-            raise FeedlineError(f"{recipe.name}: the schedule has two entries for one step.")
         return SchedulePolicy(steps) if steps else None
-    if keys.schedule:
-        raise FeedlineError(f"{recipe.name}: give a schedule or a policy, not both.")
+    if steps:
+        raise FeedlineError(
+            f"{recipe.name}: give a schedule or a policy, not both. "
+            "Beside a policy, a schedule may set only batch_size."
+        )
     if name in _SHIPPED:
         _check_call(recipe, name, _SHIPPED[name], (), options)
         return _SHIPPED[name](**options)

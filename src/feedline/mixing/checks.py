@@ -30,6 +30,17 @@ def check_int(value: Any, what: str, least: int | None = 0, most: int | None = N
     return number
 
 
+def check_epochs(value: Any, what: str) -> int | Fraction:
+    """A positive number, as an int if it is whole. A float is read as it prints: 0.7 is 7/10."""
+    try:
+        epochs = Fraction(str(value.item() if hasattr(value, "item") else value))
+    except (ValueError, RuntimeError):  # which is what True, nan and inf give
+        epochs = Fraction(0)
+    if epochs <= 0 or isinstance(value, str):
+        raise FeedlineError(f"{what} is {value!r}, and must be a finite number above 0.")
+    return epochs.numerator if epochs.denominator == 1 else epochs
+
+
 def check_source_names(values: Any, names: Collection[str], what: str) -> Mapping[str, Any]:
     """`values`, if it is a mapping whose keys are all sources."""
     if not isinstance(values, Mapping):
@@ -111,10 +122,12 @@ def data_parallel_ranks(rank: int | None, world_size: int | None, owner: str) ->
     return rank, world_size
 
 
-def check_divides(batch_size: int, world_size: int) -> None:
+def check_divides(batch_size: int, world_size: int, step: int = 0) -> None:
+    """`step` is the first one of this size."""
     if extra := batch_size % world_size:
         sizes = [size for size in (batch_size - extra, batch_size - extra + world_size) if size]
+        when = f" from step {step:,} on" if step else ""
         raise FeedlineError(
-            f"batch_size is {batch_size}, for all ranks together, and {world_size} ranks cannot "
-            f"share it evenly. Use {' or '.join(map(str, sizes))}."
+            f"batch_size is {batch_size}{when}, for all ranks together, and {world_size} ranks "
+            f"cannot share it evenly. Use {' or '.join(map(str, sizes))}."
         )

@@ -6,7 +6,7 @@
 
 import copy
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -16,26 +16,24 @@ from feedline.errors import FeedlineError
 from feedline.mixing.checks import check_int, plain_json
 from feedline.mixing.context import Policy
 from feedline.mixing.history import History
+from feedline.mixing.lengths import LengthSpan, length_spans, resumed_spans, saved_lengths
 from feedline.mixing.policy_call import call_policy
 from feedline.mixing.rules import Rules, merge_ranges
 from feedline.mixing.state import (
-    VERSION,
     PolicyMemory,
     SourceIdentity,
     State,
     check_same_data,
     rebuild_history,
     saved_ranges,
+    version_for,
 )
 from feedline.mixing.step_ranges import StepRange
 from feedline.mixing.timeline import Timeline
 from feedline.order.permutation import Ints
 from feedline.order.rows import batch_rows
-from feedline.order.samples import SampleOrder
 
-MAX_SIGHTINGS = 1_000_000
 _STEPS_FILLED_AT_ONCE = 1024
-_ORDER_SETTINGS = ("seed", "shuffle", "block_size", "lanes")
 
 
 class GlobalBatches(NamedTuple):
@@ -44,7 +42,7 @@ class GlobalBatches(NamedTuple):
     first_step: int
     first_draw: int
     source: Ints  # (steps, batch size), as places in `Mix.names`
-    position: Ints  # (steps, batch size): how many draws that source gave before
+    position: Ints  # (steps, batch size): the epoch x the source's size + the draw in that epoch
 
 
 class Mix:
@@ -60,11 +58,15 @@ class Mix:
         self.rules = rules
         self.settings = dict(settings)
         self.present = dict(sorted(sources.items()))
-        self._start(self.present, History(len(sources)), 0, [], PolicyMemory())
+        past = History(len(sources))
+        sizes = {name: source.size for name, source in self.present.items()}
+        spans = length_spans(settings, list(sizes), sizes, [], past)
+        self._start(self.present, spans, past, 0, [], PolicyMemory())
 
     def _start(
         self,
         sources: dict[str, SourceIdentity],
+        spans: list[LengthSpan],
         past: History,
         step: int,
         skipped: list[range],
@@ -77,11 +79,11 @@ class Mix:
         places = {name: place for place, name in enumerate(self.present)}
         # For each of `names`, its place among the present sources, or -1.
         self.places: Ints = np.array([places.get(name, -1) for name in sources], np.int64)
-        order_settings = {k: v for k, v in self.settings.items() if k in _ORDER_SETTINGS}
-        self.order = SampleOrder(self.sizes, **order_settings)
+        self.spans = spans  # one, unless a resume has changed seq_length
+        self.order = spans[-1].order  # that of the steps to come
         to_skip = [range(max(steps.start, step), steps.stop) for steps in self.rules.skips]
         self.skips = merge_ranges(skipped + to_skip)
-        self._timeline = Timeline(self.rules, self.sizes, past, step)
+        self._timeline = Timeline(self.rules, self.names, spans[-1], past, step)
         self._memory = memory
         self._memory_after_upcoming = memory
 
@@ -177,6 +179,16 @@ class Mix:
         """The batch size and the weights of a step."""
         return self._timeline.history.range_at(step)
 
+    def ranges_before(self, step: int) -> Iterator[StepRange]:
+        return iter(self._timeline.history.before(step).ranges)
+
+    def span_at(self, step: int) -> LengthSpan:
+        return next(span for span in reversed(self.spans) if span.steps.start <= step)
+
+    def positions(self, step: int) -> Ints:
+        """The position of each source's next draw at the start of `step`."""
+        return self.cursors(step) + self.span_at(step).shifts
+
     def cursors(self, step: int) -> Ints:
         """Each source's draws before `step`, in the order of `names`."""
         return self._timeline.history.cursors(step)
@@ -194,9 +206,12 @@ class Mix:
     def batches(self, step: int, steps: int = 1) -> GlobalBatches:
         """Up to `steps` steps from a known one on: as many as follow it without a change."""
         self._timeline.extend_to(step + steps)
-        stop = min(step + steps, self._timeline.history.next_change(step, self.known_steps))
+        span = self.span_at(step)
+        next_change = self._timeline.history.next_change(step, self.known_steps)
+        stop = min(step + steps, next_change, span.steps.stop)
         step_range = self.range_at(step)
-        source, position = batch_rows(step_range.cursors(range(step, stop + 1)), self.order)
+        positions = step_range.cursors(range(step, stop + 1)) + span.shifts
+        source, position = batch_rows(positions, span.order)
         return GlobalBatches(step, step_range.draws_before(step), source, position)
 
     def all_draws(self, step: int) -> tuple[Ints, Ints, Ints]:
@@ -213,20 +228,14 @@ class Mix:
         ids = batch.first_draw + np.arange(sum(map(len, source)))
         return ids, np.concatenate(source), np.concatenate(position)
 
-    def steps_of(self, name: str, samples: Sequence[int], steps: int) -> list[int]:
-        """Those of the first `steps` steps that served any of a source's `samples`."""
+    def steps_of(
+        self, name: str, samples: Sequence[int], steps: int, span: LengthSpan
+    ) -> list[int]:
+        """Those of a span's steps below `steps` that served any of a source's `samples`."""
         source = self.names.index(name)
-        drawn = self.drawn(steps)[name]
-        epochs = -(-drawn // self.sizes[name])
-        if epochs * len(samples) > MAX_SIGHTINGS:
-            raise FeedlineError(
-                f'In {steps:,} steps "{name}" serves this about {epochs * len(samples):,} times, '
-                f"and at most {MAX_SIGHTINGS:,} can be listed. Give a smaller --steps."
-            )
-        epoch, sample = np.meshgrid(np.arange(epochs), np.array(samples, np.int64))
-        positions = self.order.positions(np.full_like(epoch, source), epoch, sample)
-        positions = np.sort(positions[positions < drawn])
-        found = self._timeline.history.steps_of_positions(source, positions, self.known_steps)
+        stop = int(self.cursors(min(steps, span.steps.stop))[source])
+        draws = span.draws_of(name, source, samples, stop)
+        found = self._timeline.history.steps_of_positions(source, draws, self.known_steps)
         return sorted(step for step in set(found) if self.unskipped(step) == step)
 
     # Copying, saving and loading
@@ -236,7 +245,7 @@ class Mix:
         other = copy.copy(self)
         other.rules = rules or self.rules
         past = self._timeline.history.before(self.step)
-        other._timeline = Timeline(other.rules, self.sizes, past, self.step)
+        other._timeline = Timeline(other.rules, self.names, self.spans[-1], past, self.step)
         other._memory_after_upcoming = self._memory
         return other
 
@@ -249,8 +258,9 @@ class Mix:
             )
         if step:
             self.require(step - 1)
+        earlier_lengths = saved_lengths(self.spans, step)
         state = State(
-            version=VERSION,
+            version=version_for(earlier_lengths),
             step=step,
             settings=self.settings,
             sources=self.sources,
@@ -259,6 +269,7 @@ class Mix:
             skipped=[(s.start, min(s.stop, step)) for s in self.skips if s.start < step],
             policy=self._memory,
             pending=list(pending),
+            earlier_lengths=earlier_lengths,
         )
         plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(state))
         return plain
@@ -268,10 +279,11 @@ class Mix:
         check_same_data(state, self.settings, self.present)
         sources = dict(sorted((state.sources | self.present).items()))
         past = rebuild_history(state, list(sources))
+        spans = resumed_spans(state, past, self.settings, self.present, self.rules)
         memory = msgspec.structs.replace(
             state.policy,
             state=plain_json(state.policy.state, "The policy's saved state"),
             feedback=plain_json(state.policy.feedback, "The saved feedback"),
         )
         skipped = [range(start, stop) for start, stop in state.skipped]
-        self._start(sources, past, state.step, skipped, memory)
+        self._start(sources, spans, past, state.step, skipped, memory)

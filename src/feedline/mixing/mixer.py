@@ -56,7 +56,7 @@ class Mixer:
         weights: each source's share. With neither weights nor quotas, shares follow size.
         quotas: each source's count at every step.
         policy: a function from a `PolicyContext` to the step's counts.
-        max_epochs: for all sources, or by name.
+        max_epochs: for all sources, or by name. It may be a fraction.
         when_exhausted: whether a source at `max_epochs` ends the run or hands on its share.
         skip_steps: (start, stop) pairs of steps that are drawn but not served, as in `range`.
         acknowledge: keep draws in the state until `acknowledge` is called for them.
@@ -74,7 +74,7 @@ class Mixer:
         quotas: Mapping[str, int] | None = None,
         policy: Policy | None = None,
         shuffle: bool = True,
-        max_epochs: int | Mapping[str, int] | None = None,
+        max_epochs: Weight | Mapping[str, Weight] | None = None,
         when_exhausted: Literal["stop", "share"] = "stop",
         skip_steps: Iterable[Sequence[int]] = (),
         acknowledge: bool = False,

@@ -27,9 +27,10 @@ def call_policy(
     """
     weights = rules.phases[0]
     total = sum(weights.values(), Fraction(0))
+    batch_size = rules.batch_size_at(step)
     context = PolicyContext(
         step=step,
-        batch_size=rules.batch_size,
+        batch_size=batch_size,
         sizes=dict(sizes),
         weights={name: float(weights[name] / total) for name in sizes},
         drawn={name: drawn[name] for name in sizes},
@@ -41,6 +42,6 @@ def call_policy(
         answer = policy(context)
     except StopIteration as error:  # the caller's loop would take it for the end of the run
         raise FeedlineError(f"The policy raised StopIteration at step {step}.") from error
-    counts = exact_counts(answer, sizes, rules.batch_size, f"The policy's answer at step {step}")
+    counts = exact_counts(answer, sizes, batch_size, f"The policy's answer at step {step}")
     state = plain_json(context.state, f"The policy's state at step {step}")
     return counts, msgspec.structs.replace(memory, state=state, owed=context._owed)

@@ -34,12 +34,12 @@ def plan_rows(mix: Mix, step: int, steps: int, rank: int, world_size: int) -> Ro
     batches = mix.batches(step, steps)
     rank_rows = rank_slice(batches.source.shape[1], rank, world_size)
     source = batches.source[:, rank_rows]
-    epoch, sample = mix.order.samples(source, batches.position[:, rank_rows])
+    epoch, sample = mix.span_at(step).order.samples(source, batches.position[:, rank_rows])
     return RowPlan(batches, rank_rows, source, epoch, sample)
 
 
 def max_steps_in_a_plan(mix: Mix, world_size: int) -> int:
-    batch_size = mix.rules.batch_size
+    batch_size = mix.rules.largest_batch_size
     by_rank = _MAX_RANK_ROWS * world_size // batch_size
     by_all_ranks = _MAX_GLOBAL_CELLS // max(batch_size, len(mix.names))
     return max(1, min(by_rank, by_all_ranks))

@@ -1,6 +1,7 @@
 """A mix as plain JSON values. Nothing in it depends on the rank or on the world size."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import Annotated, Any
 
 import msgspec
@@ -10,7 +11,8 @@ from feedline.mixing.history import MAX_DRAWS, History
 from feedline.order.rows import MAX_BATCH_SIZE
 from feedline.storage.versioned import convert_versioned
 
-VERSION = 1
+# A state has version 2 only if it has `earlier_lengths`, so that all others load in any release.
+_NEWEST_VERSION = 2
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_DRAWS)]
 _Positive = Annotated[int, msgspec.Meta(ge=1, le=MAX_DRAWS)]
@@ -46,7 +48,15 @@ class PolicyMemory(msgspec.Struct, frozen=True):
     feedback_step: _Count = 0
 
 
-class State(msgspec.Struct, frozen=True):
+class EarlierLength(msgspec.Struct, frozen=True):
+    """A `seq_length` that the run has left. It held from the `stop` of the one before."""
+
+    seq_length: _Positive
+    stop: _Positive  # the first step at the next length
+    sizes: dict[str, _Positive]  # at this length, of the sources that were drawn
+
+
+class State(msgspec.Struct, frozen=True, omit_defaults=True):
     version: int
     step: _Count
     settings: dict[str, Any]
@@ -56,33 +66,60 @@ class State(msgspec.Struct, frozen=True):
     skipped: list[tuple[_Count, _Count]]
     policy: PolicyMemory
     pending: list[_Count]
+    earlier_lengths: list[EarlierLength] = []
+
+    def changes_length(self, settings: Mapping[str, Any]) -> bool:
+        """Whether a training run that goes on under `settings` has had another `seq_length`."""
+        saved = self.settings.get("seq_length")
+        if settings["kind"] != "Loader" or type(saved) is not int or saved < 1:
+            return False
+        return bool(self.earlier_lengths) or saved != settings["seq_length"]
+
+
+def version_for(earlier_lengths: Sequence[EarlierLength]) -> int:
+    return _NEWEST_VERSION if earlier_lengths else 1
 
 
 def parse_state(value: object, place: str = "The data state") -> State:
     plain = dict(value) if isinstance(value, Mapping) else value
     try:
-        state = convert_versioned(plain, State, VERSION, place)
+        state = convert_versioned(plain, State, _NEWEST_VERSION, place)
         msgspec.json.encode(state)  # what cannot be saved again must not come in
     except (TypeError, ValueError, RecursionError) as error:
-        raise _damaged(f"it is not plain JSON ({error})") from None
+        raise damaged(f"it is not plain JSON ({error})") from None
     if state.drawn.keys() != state.sources.keys() or not state.sources:
-        raise _damaged("its counts are not those of its sources")
+        raise damaged("its counts are not those of its sources")
     if max(state.pending, default=-1) >= sum(state.drawn.values()):
-        raise _damaged("it waits for a draw that was never made")
+        raise damaged("it waits for a draw that was never made")
     if any(not start < stop <= state.step for start, stop in state.skipped):
-        raise _damaged("it skips steps that it has not reached")
+        raise damaged("it skips steps that it has not reached")
+    if state.version != version_for(state.earlier_lengths):
+        raise damaged(f"its earlier_lengths do not fit its version, {state.version}")
+    stops = [length.stop for length in state.earlier_lengths]
+    if any(stop >= next_stop for stop, next_stop in pairwise([*stops, state.step + 1])):
+        raise damaged("its earlier_lengths do not end in order before its step")
+    for length in state.earlier_lengths:
+        if state.settings.get("kind") != "Loader" or length.sizes.keys() - state.sources.keys():
+            raise damaged("its earlier_lengths are not those of its sources")
     return state
 
 
 def check_same_data(
     state: State, settings: Mapping[str, Any], sources: Mapping[str, SourceIdentity]
 ) -> None:
-    """Refuse a state whose cursors would point at other samples now."""
+    """Refuse a state whose cursors would point at other samples now.
+
+    Where `seq_length` changes, it and the sizes that follow from it are left to `lengths.py`.
+    """
     if (kind := state.settings.get("kind")) != settings["kind"]:
         raise FeedlineError(f"This state was saved by a {kind}, not by a {settings['kind']}.")
+    changes_length = state.changes_length(settings)
+    keys = {*settings, *state.settings}
+    if changes_length:
+        keys.remove("seq_length")
     changes = [
         f"{key} was {state.settings.get(key)!r} and is now {settings.get(key)!r}"
-        for key in sorted({*settings, *state.settings})
+        for key in sorted(keys)
         if state.settings.get(key) != settings.get(key)
     ]
     if changes:
@@ -91,7 +128,10 @@ def check_same_data(
             "Change that back, or start a new run."
         )
     for name, now in sources.items():
-        check_same_source(name, state.sources.get(name, now), now)
+        then = state.sources.get(name, now)
+        if changes_length:
+            then = msgspec.structs.replace(then, size=now.size)
+        check_same_source(name, then, now)
     tokenizers = {source.tokenizer for source in (*state.sources.values(), *sources.values())}
     if len(tokenizers - {None}) > 1:
         raise FeedlineError(
@@ -122,20 +162,20 @@ def rebuild_history(state: State, names: Sequence[str]) -> History:
     places = [numbers[name] for name in sorted(state.sources)]
     starts = [saved.step for saved in state.history] + [state.step]
     if starts[0] != 0:
-        raise _damaged("its history does not start at step 0")
+        raise damaged("its history does not start at step 0")
     history = History(len(names))
     for saved, stop in zip(state.history, starts[1:], strict=True):
         if stop <= saved.step or not _is_valid(saved, len(places)):
-            raise _damaged(f"its history is wrong at step {saved.step}")
+            raise damaged(f"its history is wrong at step {saved.step}")
         weights = _spread(saved.weights, places, len(names))
         history.extend(history.next_range(saved.step, saved.batch_size, weights))
         for source, count in saved.refills:
             history.add_refill(stop - 1, places[source], count)
         if history.draws_before(stop) > MAX_DRAWS:
-            raise _damaged(f"its history has too many draws by step {stop}")
+            raise damaged(f"its history has too many draws by step {stop}")
     drawn = [state.drawn.get(name, 0) for name in names]
     if history.cursors(state.step).tolist() != drawn:
-        raise _damaged("its history does not add up to its counts")
+        raise damaged("its history does not add up to its counts")
     return history
 
 
@@ -158,5 +198,5 @@ def _spread(values: tuple[int, ...], places: Iterable[int], length: int) -> tupl
     return tuple(spread)
 
 
-def _damaged(cause: str) -> FeedlineError:
+def damaged(cause: str) -> FeedlineError:
     return FeedlineError(f"The data state is damaged: {cause}. Resume from an earlier checkpoint.")

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.mixing.history import MAX_DRAWS, History
+from feedline.mixing.lengths import LengthSpan
 from feedline.mixing.rules import Rules
 from feedline.mixing.step_ranges import StepRange
 from feedline.order.permutation import Ints
@@ -21,29 +22,37 @@ _NO_LIMIT = 2 * MAX_DRAWS
 
 
 class Timeline:
-    def __init__(self, rules: Rules, sizes: Mapping[str, int], past: History, steps: int) -> None:
-        """`sizes` lists every source of `past`, the history of the first `steps` steps."""
+    def __init__(
+        self, rules: Rules, names: list[str], span: LengthSpan, past: History, steps: int
+    ) -> None:
+        """`past` holds the first `steps` steps of the sources in `names`; `span` has the rest."""
         self.history = past
         self.known_steps = steps
         self.ended = False  # no step after the known ones can be filled
         self._rules = rules
-        self._names = list(sizes)
+        self._names = names
         self._phase_starts = list(rules.phases)
         self._phase_weights: dict[int, Weights] = {}
-        limits = [rules.max_epochs.get(name, _NO_LIMIT) * size for name, size in sizes.items()]
+        self._changes = sorted({*rules.phases, *rules.batch_sizes})
         # The cursor at which each source is exhausted.
-        self._limits: Ints = np.array([min(limit, _NO_LIMIT) for limit in limits], np.int64)
+        self._limits: Ints = np.full(len(names), _NO_LIMIT, np.int64)
+        for source, name in enumerate(names):
+            if name in rules.max_epochs:
+                draws = span.draws_within(name, rules.max_epochs[name])
+                self._limits[source] = min(int(span.first_cursors[source]) + draws, _NO_LIMIT)
         self._cursors_at_start = past.cursors(steps)  # a resume may have lowered a limit below one
-        self.last_step = steps + (MAX_DRAWS - past.draws_before(steps)) // rules.batch_size - 1
+        draws_left = MAX_DRAWS - past.draws_before(steps)
+        self.last_step = steps + draws_left // rules.largest_batch_size - 1
 
     def extend_to(self, steps: int) -> None:
         """Know the first `steps` steps, unless the run ends sooner or a policy decides them."""
         steps = min(steps, self.last_step + 1)
         while self.known_steps < steps and not self.ended and self._rules.policy is None:
             next_phase = bisect_right(self._phase_starts, self.known_steps)
+            next_change = bisect_right(self._changes, self.known_steps)
             stop = steps
-            if next_phase < len(self._phase_starts):
-                stop = min(stop, self._phase_starts[next_phase])
+            if next_change < len(self._changes):
+                stop = min(stop, self._changes[next_change])
             self._fill(self._weights_from(self._phase_starts[next_phase - 1]), stop)
 
     def add_step(self, counts: Mapping[str, int]) -> None:
@@ -68,7 +77,8 @@ class Timeline:
             if not any(weights):
                 self.ended = True
                 return
-        steps = self.history.next_range(self.known_steps, self._rules.batch_size, reduced(weights))
+        batch_size = self._rules.batch_size_at(self.known_steps)
+        steps = self.history.next_range(self.known_steps, batch_size, reduced(weights))
         at_limit = self._first_step_at_a_limit(steps, stop) if self._rules.max_epochs else stop
         if at_limit > self.known_steps:
             self._add(steps, min(at_limit, stop))

@@ -20,12 +20,30 @@ _Paths = str | Annotated[list[str], msgspec.Meta(min_length=1)]
 
 
 class DataSource(SourceKeys, frozen=True, kw_only=True):
-    path: _Paths
+    path: _Paths | None = None
     valid_path: _Paths | None = None
     test_path: _Paths | None = None
     input_key: str = "input"
     target_key: str = "target"
     input_prefix: str = ""
+
+    def __post_init__(self) -> None:
+        if self.path is not None:
+            return
+        if self.valid_path is None and self.test_path is None:
+            raise ValueError("missing key `path`")
+        for key in ("weight", "quota", "max_epochs"):
+            if getattr(self, key) is not None:
+                raise ValueError(
+                    f"{key} is for training, which needs a path. Give one, or no {key}"
+                )
+
+    def serves(self, split: SplitName) -> bool:
+        """A source without a `path` is only in the splits for which it has a path of their own."""
+        return self.path is not None or self.own_paths(split) is not None
+
+    def own_paths(self, split: SplitName) -> str | list[str] | None:
+        return {"train": None, "valid": self.valid_path, "test": self.test_path}[split]
 
 
 class DataTable(MixKeys, frozen=True, kw_only=True):
@@ -39,6 +57,7 @@ class DataTable(MixKeys, frozen=True, kw_only=True):
     block_size: Annotated[int, msgspec.Meta(ge=1, le=1 << 24)] = 256
     lanes: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)] = 256
     skip_steps: list[tuple[Count, Count]] = []  # noqa: RUF012
+    on_new_length: Literal["refuse", "restart"] = "refuse"
     objective: Literal["causal", "span_corruption", "seq2seq"] = "causal"
     eod_mask_loss: bool = False
     reset_position_ids: bool = False

@@ -19,13 +19,18 @@ Positive = Annotated[int, msgspec.Meta(ge=1)]
 
 class ScheduleEntry(Table, frozen=True, kw_only=True):
     step: Count
-    weights: dict[str, int | float]
+    weights: dict[str, int | float] | None = None
+    batch_size: Positive | None = None
+
+    def __post_init__(self) -> None:
+        if self.weights is None and self.batch_size is None:
+            raise ValueError("give weights, batch_size or both")
 
 
 class SourceKeys(Table, frozen=True, kw_only=True):
     weight: int | float | None = None
     quota: Count | None = None
-    max_epochs: Positive | None = None
+    max_epochs: Positive | Annotated[float, msgspec.Meta(gt=0)] | None = None
 
 
 class MixKeys(Table, frozen=True, kw_only=True):
@@ -33,6 +38,11 @@ class MixKeys(Table, frozen=True, kw_only=True):
     policy: str | None = None
     policy_options: dict[str, Any] = {}  # noqa: RUF012
     when_exhausted: Literal["stop", "share"] = "stop"
+
+    @property
+    def ramp(self) -> dict[int, int]:
+        """The batch sizes that the schedule sets, by their first step."""
+        return {entry.step: entry.batch_size for entry in self.schedule if entry.batch_size}
 
 
 def load_function(recipe: Recipe, name: str, key: str) -> Callable[..., Any]:

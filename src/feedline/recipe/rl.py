@@ -71,6 +71,11 @@ class RlTable(MixKeys, frozen=True, kw_only=True):
     trl: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
 
     def __post_init__(self) -> None:
+        if self.ramp:
+            raise ValueError(
+                "the schedule sets batch_size, and TRL takes the same number of prompts at every "
+                "step. Remove it, and set prompts_per_step"
+            )
         for key in _TRL_COUNTS:
             value = self.trl.get(key, 1)
             if type(value) is not int or value < 1:

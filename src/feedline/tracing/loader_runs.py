@@ -7,8 +7,10 @@ import msgspec
 
 from feedline.errors import FeedlineError
 from feedline.loading.batches import BatchBuilder
+from feedline.loading.objectives.span_corruption import SpanCorruptionObjective, span_corruption
 from feedline.loading.opening import OpenSplit, open_split
 from feedline.loading.samples.protocol import Decode
+from feedline.mixing.lengths import LengthSpan
 from feedline.mixing.state import State, check_same_source
 from feedline.recipe.data import DataSource
 from feedline.recipe.reading import Recipe
@@ -27,7 +29,16 @@ class LoaderRun:
         self._recipe = recipe
         self.split = open_split(recipe, "train")
         self.mix = BatchBuilder(self.split).new_mix(recipe, run_code=False)
-        self.sample_tokens = self.split.samples.sample_tokens
+
+    def sample_tokens(self, span: LengthSpan) -> int | None:
+        table = self.split.table
+        objective = self.split.objective
+        if self.split.samples.sample_tokens is None or span.seq_length is None:
+            return None
+        if isinstance(objective, SpanCorruptionObjective):
+            noise = (table.noise_density, table.mean_span_length)
+            return span_corruption(objective.vocabulary, span.seq_length, *noise).raw_length
+        return span.seq_length
 
     def load(self, state: State) -> None:
         if recipe := self.split.tokenizer.recipe_for(state):
@@ -39,16 +50,17 @@ class LoaderRun:
         steps = self._recipe.unchecked("train", "steps")
         if isinstance(steps, int) and steps > 0:
             return steps
-        return self.mix.step or -(-sum(self.split.samples.sizes) // self.mix.rules.batch_size)
+        return self.mix.step or self.mix.rules.steps_to_draw(sum(self.split.samples.sizes))
 
-    def source(self, name: str, reporter: Reporter) -> TracedSource | None:
+    def source(self, name: str, span: LengthSpan, reporter: Reporter) -> TracedSource | None:
         """One that has left the recipe is sought where it last was."""
-        if name in self.split.sources:
+        if name in self.split.sources and span.seq_length == self.split.table.seq_length:
             return _LoaderSource(self.split, list(self.split.sources).index(name))
-        saved = self.mix.sources[name]
+        saved = msgspec.structs.replace(self.mix.sources[name], size=span.sizes[name])
+        recipe = self._recipe.overridden([f"data.seq_length={span.seq_length}"])
         try:
             location = msgspec.convert(saved.location, DataSource)
-            split = open_split(self._recipe, "train", {name: location})
+            split = open_split(recipe, "train", {name: location})
             check_same_source(name, saved, split.identities()[name])
         except (FeedlineError, msgspec.ValidationError) as error:
             reporter.say(

@@ -1,6 +1,7 @@
 """A recipe or a run's folder, opened for `plan` and `trace`. None of the user's code runs."""
 
 import contextlib
+from collections.abc import Iterable
 
 from feedline import storage
 from feedline.errors import FeedlineError
@@ -13,9 +14,11 @@ from feedline.tracing.loader_runs import LoaderRun
 from feedline.tracing.protocol import TracedRun
 
 
-def open_for_tracing(source: str, state_file: str | None, reporter: Reporter) -> TracedRun:
+def open_for_tracing(
+    source: str, state_file: str | None, reporter: Reporter, settings: Iterable[str] = ()
+) -> TracedRun:
     """A run's folder brings its own state. Without any, the recipe is taken to hold from step 0."""
-    recipe = open_recipe(source)
+    recipe = open_recipe(source, settings)
     path = storage.as_path(source)
     stored = read_run(path)
     is_rl = stored.kind == "rl" if stored else "rl" in recipe.tables and "data" not in recipe.tables

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from feedline.loading.samples.protocol import Document
+from feedline.mixing.lengths import LengthSpan
 from feedline.mixing.mix import Mix
 from feedline.mixing.state import State
 from feedline.reporting import Reporter
@@ -25,7 +26,9 @@ class TracedSource(Protocol):
 
 class TracedRun(Protocol):
     mix: Mix
-    sample_tokens: int | None  # how many tokens of the data a sample uses up, if that is fixed
+
+    def sample_tokens(self, span: LengthSpan) -> int | None:
+        """How many tokens of the data a sample uses up, if that is fixed."""
 
     def load(self, state: State) -> None:
         """Give the mix a saved past."""
@@ -33,5 +36,5 @@ class TracedRun(Protocol):
     def planned_steps(self) -> int:
         """How long the run is meant to be."""
 
-    def source(self, name: str, reporter: Reporter) -> TracedSource | None:
-        """One of the mix's sources. None, with a remark, if it can no longer be read."""
+    def source(self, name: str, span: LengthSpan, reporter: Reporter) -> TracedSource | None:
+        """A source as a span's steps drew it. None, with a remark, if it can no longer be read."""

@@ -12,6 +12,7 @@ from feedline import storage
 from feedline.corpus.rows import read_rows
 from feedline.errors import FeedlineError, require_extra
 from feedline.loading.samples.protocol import Document
+from feedline.mixing.lengths import LengthSpan
 from feedline.mixing.mixer import mix_of
 from feedline.mixing.state import State
 from feedline.recipe.reading import Recipe
@@ -26,8 +27,6 @@ from feedline.tracing.protocol import SampleContent, TracedSource
 
 
 class RlRun:
-    sample_tokens: int | None = None
-
     def __init__(self, recipe: Recipe, folder: str | None) -> None:
         """`folder` is the run's, if it has started."""
         self._table = recipe.table("rl", RlTable)
@@ -42,10 +41,13 @@ class RlRun:
     def load(self, state: State) -> None:
         self.mix.load(state)
 
+    def sample_tokens(self, span: LengthSpan) -> None:
+        return None
+
     def planned_steps(self) -> int:
         return self._table.steps
 
-    def source(self, name: str, reporter: Reporter) -> TracedSource | None:
+    def source(self, name: str, span: LengthSpan, reporter: Reporter) -> TracedSource | None:
         if name not in self._origins:
             reporter.say(
                 f'"{name}" has left the recipe, so its lines are left out. To see them, give the '

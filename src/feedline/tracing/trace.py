@@ -8,6 +8,7 @@ import numpy as np
 
 from feedline import storage
 from feedline.errors import FeedlineError, suggestion
+from feedline.mixing.lengths import LengthSpan
 from feedline.mixing.mix import Mix
 from feedline.reporting import Reporter
 from feedline.tracing.protocol import SampleContent, TracedRun
@@ -22,7 +23,7 @@ def trace_step(run: TracedRun, step: int, reporter: Reporter) -> dict[str, Any]:
     """Each row of the step, for all ranks, in the form that `trace --json` prints."""
     draws = _draws(run.mix, run.mix.require(step))
     _remark_on_step(run.mix, step, reporter)
-    contents = _contents(run, draws, reporter)
+    contents = _contents(run, draws, run.mix.span_at(step), reporter)
     rows = []
     for name, epoch, sample in draws:
         documents, text = contents.get((name, sample), SampleContent([], None))
@@ -41,7 +42,7 @@ def trace_step(run: TracedRun, step: int, reporter: Reporter) -> dict[str, Any]:
 def _draws(mix: Mix, step: int) -> list[tuple[str, int, int]]:
     """(source, epoch, sample) for each row of the global batch, and then for each refill."""
     _, source, position = mix.all_draws(step)
-    epoch, sample = mix.order.samples(source, position)
+    epoch, sample = mix.span_at(step).order.samples(source, position)
     names = np.array(mix.names, object)[source]
     return list(zip(names, epoch.tolist(), sample.tolist(), strict=True))
 
@@ -57,7 +58,7 @@ def _remark_on_step(mix: Mix, step: int, reporter: Reporter) -> None:
 
 
 def _contents(
-    run: TracedRun, draws: list[tuple[str, int, int]], reporter: Reporter
+    run: TracedRun, draws: list[tuple[str, int, int]], span: LengthSpan, reporter: Reporter
 ) -> dict[tuple[str, int], SampleContent]:
     """By source and sample. Those of a source that cannot be read are left out."""
     samples_by_source = defaultdict(list)
@@ -65,7 +66,7 @@ def _contents(
         samples_by_source[name].append(sample)
     contents = {}
     for name, samples in sorted(samples_by_source.items()):
-        if source := run.source(name, reporter):
+        if source := run.source(name, span, reporter):
             for sample, content in zip(samples, source.contents(samples), strict=True):
                 contents[name, sample] = content
     if any(content.text is None for content in contents.values()):
@@ -83,9 +84,14 @@ def steps_with(
     mix = run.mix
     mix.require(0)
     steps = mix.steps_within(steps or mix.step or run.planned_steps())
-    sources = {name: source for name in mix.names if (source := run.source(name, reporter))}
+    sources = {
+        (name, span): source
+        for span in mix.spans
+        for name in sorted(span.sizes)
+        if (source := run.source(name, span, reporter))
+    }
     file = _match_file(file, {path for source in sources.values() for path in source.input_files()})
-    samples = {name: source.samples_with(file, line) for name, source in sources.items()}
+    samples = {key: source.samples_with(file, line) for key, source in sources.items()}
     if not any(samples.values()):
         reporter.say(
             "No training sample holds that line: it is blank, was dropped, "
@@ -93,9 +99,9 @@ def steps_with(
         )
     reporter.say(f"Searched steps 0 to {steps - 1:,}.")
     found: set[int] = set()
-    for name, numbers in samples.items():
+    for (name, span), numbers in samples.items():
         if numbers:
-            found.update(mix.steps_of(name, numbers, steps))
+            found.update(mix.steps_of(name, numbers, steps, span))
     return sorted(found)
 
 

@@ -36,6 +36,12 @@ class TrainingPlan:
 def plan_training(recipe: Recipe, launched_ranks: int | None) -> TrainingPlan:
     """`launched_ranks` is the number that a launcher has started, if one has."""
     data = recipe.table("data", DataTable)
+    if data.ramp:
+        raise FeedlineError(
+            f"{recipe.name}: the schedule sets batch_size, and `feedline train` keeps one size "
+            "for as long as it runs. Remove that. To change the size at a step, train up to it, "
+            "and resume with another batch_size in [data]."
+        )
     model = recipe.table("model", ModelTable)
     parallel = recipe.table("parallel", ParallelTable)
     train = recipe.table("train", TrainTable)

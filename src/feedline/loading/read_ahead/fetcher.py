@@ -89,11 +89,11 @@ class Fetcher:
 
     def drop_unneeded_pieces(self, mix: Mix, step: int) -> None:
         """Let go of the pieces that no step from `step` on will use."""
-        cursors = mix.cursors(step).tolist()
+        positions = mix.positions(step).tolist()
         weights = mix.range_at(step).weights
         for lane, piece in list(self._piece_of_lane.items()):
             source = lane // mix.order.lanes
-            is_used_up = piece.last_position < cursors[source]
+            is_used_up = piece.last_position < positions[source]
             may_be_drawn = weights[source] or mix.rules.policy
             if is_used_up or not may_be_drawn:
                 self._drop_piece(lane)

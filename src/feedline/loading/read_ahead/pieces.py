@@ -23,12 +23,12 @@ class Piece(NamedTuple):
 
 
 def pieces_of(
-    plan: RowPlan, steps: Sequence[int], mix: Mix, start_cursors: Ints
+    plan: RowPlan, steps: Sequence[int], mix: Mix, start_positions: Ints
 ) -> Iterator[list[Piece]]:
     """For each of these steps of the plan, the piece of each of this rank's rows.
 
     A piece is fetched whole if this rank gets at least half of its lane's draws, and at least half
-    of the piece is left. `start_cursors` is where reading began. A piece that was under way then
+    of the piece is left. `start_positions` is where reading began. A piece that was under way then
     counts however little is left of it: one request is far quicker than many.
     """
     batches = plan.batches
@@ -43,7 +43,7 @@ def pieces_of(
     first_position = position - piece.turn * lanes
     last_position = first_position + (piece.length - 1) * lanes
     much_is_left = 2 * piece.turn <= piece.length
-    was_under_way = first_position < start_cursors[source]
+    was_under_way = first_position < start_positions[source]
     fetch_whole = _is_mostly_mine(lane, lanes_of_all) & (much_is_left | was_under_way)
     for step in zip(lane, piece.first, piece.length, last_position, fetch_whole, strict=True):
         yield list(map(Piece, *(column.tolist() for column in step)))

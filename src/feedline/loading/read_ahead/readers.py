@@ -60,7 +60,7 @@ class StepReader:
         self._builder = builder
         self._mix = mix
         self._settings = settings
-        self._start_cursors = mix.cursors(mix.step)
+        self._start_positions = mix.positions(mix.step)
         self._fetcher = Fetcher(builder.split.samples, settings.limit_bytes)
         self._process = os.getpid()
 
@@ -84,7 +84,7 @@ class StepReader:
         if self._mix.order.shuffle != "block" or not self._builder.split.samples.contiguous:
             return ((rows, None) for rows in all_rows)
         self._fetcher.drop_unneeded_pieces(self._mix, steps[0])
-        return zip(all_rows, pieces_of(plan, steps, self._mix, self._start_cursors), strict=True)
+        return zip(all_rows, pieces_of(plan, steps, self._mix, self._start_positions), strict=True)
 
 
 class PrefetchingReader(StepReader):
@@ -94,7 +94,8 @@ class PrefetchingReader(StepReader):
         self, builder: BatchBuilder, mix: Mix, settings: ReadSettings, stride: int
     ) -> None:
         super().__init__(builder, mix.branch(), settings)
-        batch_tokens = mix.rules.batch_size // settings.world_size * builder.split.table.seq_length
+        rows = mix.rules.largest_batch_size // settings.world_size
+        batch_tokens = rows * builder.split.table.seq_length
         depth = min(max(_READY_TOKENS // batch_tokens, _MIN_READY_BATCHES), _MAX_READY_BATCHES)
         fetched = self._fetcher.fetch(self._coming_steps(stride))
         self._ready = Prefetcher((builder.build(rows, samples) for rows, samples in fetched), depth)
