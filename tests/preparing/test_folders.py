@@ -1,6 +1,7 @@
 """Which files of people's real folders count as input, and what the user hears about the others."""
 
 import gzip
+import json
 import os
 import random
 import re
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 from support.commands import documents_in, jsonl, manifest_of, pair_bytes, run, sentences
 
-from feedline import Loader
+from feedline import Loader, SpeechManifests
 from feedline.errors import FeedlineWarning
 from feedline.storage.staging import StagingFolder
 
@@ -159,6 +160,55 @@ def test_several_splits_are_named_with_the_glob_that_gives_the_training_one(prep
 def test_words_that_only_contain_a_split_s_name_are_none(prepare):
     write("in", ["test/train.jsonl", "test/latest.jsonl", "test/devices.jsonl"])
     prepare("in")
+
+
+def test_a_glob_leaves_out_the_side_files_of_a_dataset_unless_it_asks_for_them():
+    write("in", ["a.jsonl", "web.meta/manifest.json", "web.meta/skipped.jsonl"])
+    said = run("shuffle", "in/**/*.jsonl", "-o", "out", "--workers", 1).err
+    assert re.search(r"feedline's own files .*in/web\.meta/", said)
+    assert Path("out").read_bytes() == jsonl(["a.jsonl"])
+    run("shuffle", "in/*.meta/*.jsonl", "-o", "out", "--workers", 1)
+    assert Path("out").read_bytes() == jsonl(["web.meta/skipped.jsonl"])
+    os.remove("in/web.meta/manifest.json")  # now it is the user's own folder
+    run("shuffle", "in/**/*.jsonl", "-o", "out", "--workers", 1)
+    assert len(Path("out").read_bytes().splitlines()) == 2
+
+
+def seq2seq_rows(pattern, tokenizer):
+    source = {"path": pattern, "input_key": "text", "target_key": "text", "max_epochs": 1}
+    data = {"objective": "seq2seq", "tokenizer": str(tokenizer), "sources": {"a": source}}
+    lengths = {"seq_length": 8, "target_length": 8, "batch_size": 1}
+    return len(list(Loader({"data": data | lengths})))
+
+
+def speech_rows(pattern, tokenizer):
+    return len(SpeechManifests({"a": {"manifest_path": pattern}}))
+
+
+@pytest.mark.parametrize("count_rows", [seq2seq_rows, speech_rows])
+@pytest.mark.parametrize(
+    ("other", "text", "warning", "rows"),
+    [
+        ("_temporary/0/train-0.json", "b", "other tools' bookkeeping .*in/_temporary/", 1),
+        ("test-0.json", "b", "several splits", 2),
+        ("train-0 (1).json", "a", "the same bytes", 2),
+    ],
+)
+def test_a_source_s_glob_follows_the_same_rules(tokenizer, count_rows, other, text, warning, rows):
+    for name, content in ("train-0.json", "a"), (other, text):
+        Path("in", name).parent.mkdir(parents=True, exist_ok=True)
+        row = {"text": content, "audio_filepath": "a.wav", "duration": 1}
+        Path("in", name).write_text(json.dumps(row))
+    with pytest.warns(FeedlineWarning, match=warning):
+        assert count_rows("in/**/*.json", tokenizer) == rows
+
+
+def test_a_glob_of_datasets_names_one_that_comes_again_through_a_link(prepare):
+    write("in", ["a.jsonl"])
+    prepare("in", output="parts/v2/a")
+    os.symlink("v2", "parts/latest")
+    with pytest.warns(FeedlineWarning, match=r"latest/a\.bin, .*v2/a\.bin are one file"):
+        Loader({"data": {"seq_length": 2, "batch_size": 1, "blend": "parts/*/a"}}).close()
 
 
 NAMES = ["a", "B", "a.b", "a b", "a-b", "é", "_x", ".hidden", "_temporary", "x.meta", "test", "[1]"]

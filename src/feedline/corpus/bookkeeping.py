@@ -20,6 +20,7 @@ _OTHER_TOOLS = re.compile(
     )""",
     re.VERBOSE,
 )
+_OWN_FOLDER = re.compile(r"(?:^|(?<=/))([^/]*\.(?:meta|partial))/")
 _LOCK_OF_OUTPUT = ".partial/feedline.lock"
 _TABLE_LOG = re.compile(r"(.*)/(?:_delta_log/|metadata/[^/]*\.metadata\.json(?:\.gz)?)", re.DOTALL)
 
@@ -28,10 +29,21 @@ def is_hidden(path: str) -> bool:
     return any(name.startswith((".", "__MACOSX")) for name in path.split("/"))
 
 
-def own_folder(path: str) -> str | None:
-    """The `P.meta/` or `OUTPUT.partial/` of feedline's in which this lies, if any."""
-    found = re.match(r".*?\.(meta|partial)/", path, re.DOTALL)
-    return found[0] if found else None
+def own_folder(path: str, besides: Container[str] = ()) -> str | None:
+    """The `P.meta/` or `OUTPUT.partial/` of feedline's in which this lies, if any.
+
+    Names in `besides` do not count.
+    """
+    for found in _OWN_FOLDER.finditer(path):
+        if found[1] not in besides:
+            return path[: found.end()]
+    return None
+
+
+def is_feedlines(folder: str) -> bool:
+    """Whether feedline made what `own_folder` found. Users' folders may have such names too."""
+    mark = "manifest.json" if folder.endswith(".meta/") else "feedline.lock"
+    return storage.exists(folder + mark)
 
 
 def unfinished_outputs(pattern: str, base: str | None = None) -> list[str]:

@@ -1,8 +1,9 @@
 """From what the user names to a numbered list of input files."""
 
+import functools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from feedline import storage
 from feedline.corpus import bookkeeping
@@ -34,13 +35,27 @@ def find_inputs(
     search = _Search(suffixes)
     paths = [storage.as_path(name) for name in names]
     found = {path: search.files_of(path) for path in dict.fromkeys(paths)}
-    search.tell_user(report, output)
+    search.tell_user(report.say, output)
     inputs = map_all(open_input, [blob for path in paths for blob in found[path]], threads=16)
     # Who gives the very same name twice wants it twice.
     blobs = [blob for of_name in found.values() for blob in of_name]
     warn_of_repeats(blobs)
     warn_of_splits([blob.path for blob in blobs])
     return inputs
+
+
+def find_source_files(pattern: str, base: str | None = None) -> list[str]:
+    """As `storage.expand`, but a glob leaves out and warns of what it would for `find_inputs`."""
+    path = storage.resolve(pattern, base)
+    if not storage.is_pattern(pattern) or storage.exists(path):
+        return [path]
+    search = _Search(RECORD_SUFFIXES)
+    blobs = search.matching(pattern, base)
+    search.tell_user(warn, output=None)
+    paths = [blob.path for blob in blobs]
+    warn_of_repeats(blobs)
+    warn_of_splits(paths)
+    return paths
 
 
 class _Search:
@@ -50,6 +65,7 @@ class _Search:
         self._suffixes = suffixes
         self._not_records: list[str] = []
         self._bookkeeping: list[str] = []
+        self._own: list[str] = []
         self._underscored: list[str] = []
         self._unfinished: list[str] = []
 
@@ -59,16 +75,16 @@ class _Search:
         if storage.is_folder(path):
             return self._in_folder(path)
         if storage.is_pattern(path):
-            return self._matching(path)
+            return self.matching(path)
         return [storage.open_blob(path)]  # which says why not
 
-    def tell_user(self, report: Reporter, output: str | None) -> None:
+    def tell_user(self, say: Callable[[str], None], output: str | None) -> None:
         if paths := sorted(self._not_records):
-            report.say(f"Left out, as not named like records ({len(paths):,}): {list_paths(paths)}")
+            say(f"Left out, as not named like records ({len(paths):,}): {list_paths(paths)}")
         if paths := sorted(set(self._bookkeeping)):
-            report.say(
-                f"Left out, as other tools' bookkeeping ({len(paths):,}): {list_paths(paths)}"
-            )
+            say(f"Left out, as other tools' bookkeeping ({len(paths):,}): {list_paths(paths)}")
+        if paths := sorted(set(self._own)):
+            say(f"Left out, as feedline's own files ({len(paths):,}): {list_paths(paths)}")
         if tables := sorted(set(filter(None, map(bookkeeping.table_of_log, self._bookkeeping)))):
             warn(
                 f"{list_paths(tables)}: a Delta or Iceberg table. All of its data files are read, "
@@ -118,24 +134,29 @@ class _Search:
         self._underscored += [b.path for b in chosen if "/_" in "/" + b.path.removeprefix(root)]
         return chosen
 
-    def _matching(self, pattern: str) -> list[Blob]:
+    def matching(self, pattern: str, base: str | None = None) -> list[Blob]:
         """Bookkeeping is left out only where a wildcard led to it, and there is other data."""
-        blobs = storage.glob_blobs(pattern)
+        blobs = storage.glob_blobs(pattern, base)
+        full_pattern = storage.resolve(pattern, base)
         if not blobs:
-            raise MissingFileError(f"{pattern} matches no file.")
-        self._unfinished += bookkeeping.unfinished_outputs(pattern)
-        spelt = set(storage.absolute(pattern).split("/"))
+            raise MissingFileError(f"{full_pattern} matches no file.")
+        self._unfinished += bookkeeping.unfinished_outputs(pattern, base)
+        spelt = set(storage.absolute(full_pattern).split("/"))
+        is_feedlines = functools.cache(bookkeeping.is_feedlines)
         chosen = []
-        left_out = []
+        of_others = []
+        of_feedline = []
         for blob in blobs:
-            others = bookkeeping.other_tools_part(blob.path, besides=spelt)
-            if others:
-                left_out.append(others)
+            if others := bookkeeping.other_tools_part(blob.path, besides=spelt):
+                of_others.append(others)
+            elif (own := bookkeeping.own_folder(blob.path, besides=spelt)) and is_feedlines(own):
+                of_feedline.append(own)
             else:
                 chosen.append(blob)
         if not chosen:
             return blobs
-        self._bookkeeping += left_out
+        self._bookkeeping += of_others
+        self._own += of_feedline
         return chosen
 
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import xxhash
 
+from feedline import storage
 from feedline.corpus.compression import without_archive_suffix
 from feedline.errors import warn
 from feedline.storage.blobs import Blob
@@ -51,6 +52,12 @@ def warn_of_repeats(blobs: Sequence[Blob]) -> None:
         if len(one_of_each) > 1:
             shardings.append(sorted(one_of_each.values()))
     _warn_of_groups(shardings, "seem to be of one corpus that was cut into shards twice")
+
+
+def warn_of_links(paths: Sequence[str]) -> None:
+    """For those who cannot afford to probe thousands of shards: this reads none of them."""
+    if len(paths) > 1:
+        _warn_of_groups(_groups(paths, storage.real_path), "are one file")
 
 
 def warn_of_splits(paths: Sequence[str]) -> None:

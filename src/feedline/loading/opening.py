@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from feedline import storage
+from feedline.corpus.input_warnings import warn_of_links
 from feedline.errors import FeedlineError
 from feedline.loading.objectives.causal import Causal
 from feedline.loading.objectives.protocol import Objective
@@ -171,6 +172,8 @@ def _open_parts(
     threads = _threads(map(recipe.resolve, globs), _DATASETS_OPENED_AT_ONCE)
     found = map_all(partial(find_datasets, base=recipe.folder), globs, threads)
     prefixes = dict(zip(globs, found, strict=True))
+    for matches in found:
+        warn_of_links([prefix + ".bin" for prefix in matches])
     may_have_meta = {prefix: may for matches in found for prefix, may in matches.items()}
 
     def open_part(dataset: _Selection) -> tuple[Part, Meta | None]:
@@ -195,6 +198,7 @@ def _open_text_pairs(
     patterns: list[list[_Selection]],
 ) -> _Opened:
     # Imported here, so that a Loader of tokens starts without the readers of records.
+    from feedline.corpus.finding import find_source_files
     from feedline.loading.samples.text_pairs import PairFile, Records, TextPairs
 
     cache_dir = recipe.resolve(table.cache_dir) if table.cache_dir else None
@@ -209,7 +213,7 @@ def _open_text_pairs(
         files = [
             pattern._replace(path=path)
             for pattern in source_patterns
-            for path in storage.expand(pattern.path, recipe.folder)
+            for path in find_source_files(pattern.path, recipe.folder)
         ]
         threads = _threads([file.path for file in files], _TEXT_FILES_OPENED_AT_ONCE)
         records.append(map_all(partial(open_records, source), files, threads))

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from feedline import storage
+from feedline.corpus.finding import find_source_files
+from feedline.corpus.input_warnings import warn_of_splits
 from feedline.errors import FeedlineError
 
 ManifestPaths = storage.PathLike | Sequence["ManifestPaths"]
@@ -65,7 +67,8 @@ def _files_of(path: str) -> list[str]:
     `sharded_manifests/`.
     """
     if _MANIFEST_NAME.search(path) or storage.exists(path) or not storage.is_folder(path):
-        return [storage.absolute(file) for file in storage.expand(path)]
+        return [storage.absolute(file) for file in find_source_files(path)]
     if files := list(filter(_MANIFEST_NAME.search, storage.glob("*", storage.absolute(path)))):
+        warn_of_splits(files)
         return files
     raise FeedlineError(f"{path} has no .json or .jsonl file. Name the manifests.")

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from feedline import storage
+from feedline.corpus.finding import find_source_files
 from feedline.corpus.rows import read_rows
 from feedline.errors import FeedlineError
 from feedline.recipe.reading import Recipe
@@ -87,7 +87,7 @@ def read_prompts(
 ) -> Prompts:
     """`paths` is the `path` or the `valid_path` of the source called `name`."""
     patterns = [paths] if isinstance(paths, str) else paths
-    files = [file for pattern in patterns for file in storage.expand(pattern, recipe.folder)]
+    files = [file for pattern in patterns for file in find_source_files(pattern, recipe.folder)]
     prompts = Prompts(files, source, prompt_format)
     if prompts.too_long:
         too_long = describe_too_long(name, prompts, prompt_format)
