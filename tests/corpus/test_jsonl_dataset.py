@@ -5,11 +5,14 @@ import shutil
 import struct
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from support.commands import jsonl, refusal, run, sentences
 
 from feedline import FeedlineError, JsonlDataset
 from feedline.corpus import blocks, line_index
+from feedline.corpus.rows import open_rows
 from feedline.preparing import index
 from feedline.storage import local_blob
 
@@ -133,3 +136,20 @@ def test_faults_name_their_place():
             read()
     Path("in.gz").write_bytes(gzip.compress(b"{}"))
     assert "uncompressed" in refusal("index", "in.gz")
+
+
+def parquet_of(texts):
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.table({"text": texts}), sink)
+    return sink.getvalue().to_pybytes()
+
+
+@pytest.mark.parametrize("save", [jsonl, lambda texts: gzip.compress(jsonl(texts)), parquet_of])
+def test_a_worker_that_is_spawned_after_a_touch_reads_on_but_not_after_an_overwrite(save):
+    Path("in").write_bytes(save(["a"]))
+    rows = open_rows("in")
+    os.utime("in", (1, 1))
+    assert pickle.loads(pickle.dumps(rows))[0]["text"] == "a"
+    Path("in").write_bytes(save(["b"]))
+    with pytest.raises(FeedlineError, match="in was changed or replaced"):
+        pickle.loads(pickle.dumps(rows))

@@ -34,9 +34,10 @@ class JsonlDataset:
         self.blob = entry.blob
         if entry.is_table:
             raise FeedlineError(f"{self.path} is a table ({entry.kind}), not JSONL.")
+        self._opened = entry.blob.tolerating_touch()
         self._text: Blob | _HeldText
         if entry.kind == "plain":
-            self._text = entry.blob.tolerating_touch()
+            self._text = self._opened
             self._check_start()
             index = LineIndex.of(entry, Cache(self._cache_dir))
             self._entries = index.find() or index.build(storage.allows_side_files(self.path))
@@ -69,14 +70,18 @@ class JsonlDataset:
     def __repr__(self) -> str:
         return f"JsonlDataset({self.path!r})"
 
-    def __getstate__(self) -> tuple[str, str | None, str]:
-        return self.path, self._cache_dir, self.blob.version
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.path, self._cache_dir, self.blob.version, self._opened
 
-    def __setstate__(self, state: tuple[str, str | None, str]) -> None:
-        path, cache_dir, version = state
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        path, cache_dir, version = state[:3]
         JsonlDataset.__init__(self, path, cache_dir=cache_dir)
-        if self.blob.version != version:
+        if self.blob.version == version:
+            return
+        opened = state[3] if len(state) > 3 else None  # feedline 0.1 did not save it
+        if opened is None or opened.size != self.blob.size:
             raise changed_error(path)
+        opened.read(0, min(opened.size, 1))  # raises unless the file was only touched
 
     def _check_start(self) -> None:
         head = self._text.read(0, min(self._text.size, HEAD_BYTES))

@@ -22,7 +22,7 @@ class TableRows:
     def __init__(self, entry: Input, keys: Sequence[str] | None) -> None:
         self.path = entry.path
         self.blob = entry.blob
-        self._entry = entry
+        self._entry = Input(entry.blob.tolerating_touch(), entry.kind)
         self._keys = keys
         self._batches: list[Any] = []
         self._starts = [0]  # the first row of each batch, and then the number of rows
