@@ -77,3 +77,14 @@ def test_any_damage_gives_all_records_or_an_error(tmp_path, suffix):
 def test_text_that_was_unpacked_on_the_way_keeps_working_under_its_old_name(tmp_path):
     for content in (PARTS[0], b"\xef\xbb\xbf" + PARTS[0], PARTS[0].decode().encode("utf-16")):
         assert text_of(tmp_path / "in.jsonl.gz", content) == PARTS[0]
+
+
+@pytest.mark.parametrize("suffix", [".bz2", ".xz"])
+def test_a_note_after_the_last_stream_is_left_out_with_a_warning(tmp_path, suffix):
+    path = tmp_path / f"in{suffix}"
+    stream = COMPRESS[suffix](PARTS[0])
+    with pytest.warns(UserWarning, match="after the .* archive are left out.*upload done"):
+        assert text_of(path, stream + b"upload done\n") == PARTS[0]
+    for rest in (b"upload done\n" + stream, PARTS[1], b"x" * 5000, stream[:1], stream[:10]):
+        with pytest.raises(FeedlineError, match=r"damaged|cut off"):
+            text_of(path, stream + rest)

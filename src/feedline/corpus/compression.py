@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
-from feedline.errors import InputError
+from feedline.errors import InputError, warn
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -22,6 +22,7 @@ else:
 
 _READ_BYTES = 128 << 10
 _CHUNK_BYTES = 1 << 20
+_MAX_NOTE_BYTES = 4 << 10
 # For `zstd --long=31`.
 _ZSTD_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
 
@@ -32,6 +33,7 @@ class Compression(NamedTuple):
     magic: bytes  # a regular expression for the start of a file
     new_decompressor: Callable[[], Any]  # for one stream
     padding: bytes  # the bytes that may stand after a stream
+    may_end_in_note: bool = False  # as Python's own reader of the format allows
 
 
 COMPRESSIONS = (
@@ -44,10 +46,20 @@ COMPRESSIONS = (
         b"",
     ),
     Compression(
-        "bzip2", (".bz2",), rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", bz2.BZ2Decompressor, b"\0\r\n"
+        "bzip2",
+        (".bz2",),
+        rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
+        bz2.BZ2Decompressor,
+        b"\0\r\n",
+        may_end_in_note=True,
     ),
     Compression(
-        "xz", (".xz",), rb"\xfd7zXZ\x00", lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ), b"\0\r\n"
+        "xz",
+        (".xz",),
+        rb"\xfd7zXZ\x00",
+        lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ),
+        b"\0\r\n",
+        may_end_in_note=True,
     ),
 )
 ARCHIVE_SUFFIXES = tuple(suffix for entry in COMPRESSIONS for suffix in entry.suffixes)
@@ -100,3 +112,23 @@ def decompress(file: BinaryIO, compression: Compression, path: str) -> Iterator[
         compressed = decompressor.unused_data.lstrip(compression.padding)
         while not compressed and (more := file.read(_READ_BYTES)):
             compressed = more.lstrip(compression.padding)
+        if compressed and compression.may_end_in_note:
+            if len(compressed) <= _MAX_NOTE_BYTES:
+                compressed += file.read(_MAX_NOTE_BYTES)
+            if _is_note(compressed):
+                warn(
+                    f"{path}: {len(compressed):,} bytes of text after the {compression.name} "
+                    f"archive are left out. They begin with {compressed[:60].decode()!r}."
+                )
+                return
+
+
+def _is_note(rest: bytes) -> bool:
+    """Whether the rest of a file is a little text, such as a log line or a signature.
+
+    No damage turns a stream into that. Only bzip2's header is text, and it may be all that a cut
+    has left. JSON is no note either: those are records that were appended uncompressed.
+    """
+    if len(rest) > _MAX_NOTE_BYTES or not re.fullmatch(rb"[ -~\t\r\n]+", rest):
+        return False
+    return not (b"BZh".startswith(rest[:3]) or rest.lstrip().startswith(b"{"))
