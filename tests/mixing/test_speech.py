@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 from torch.utils.data import DataLoader
 
-from feedline import FeedlineError, SpeechManifests, WeightedSampler, storage
+from feedline import FeedlineError, Mixer, SpeechManifests, WeightedSampler, storage
 
 
 def manifest(path, durations):
@@ -150,6 +150,22 @@ def test_a_state_that_counted_the_skipped_rows_resumes_at_its_step_with_a_warnin
     assert sampler.state_dict()["rows"] == 6
     with pytest.raises(FeedlineError, match="number of rows is 6"):
         sampler.load_state_dict(state | {"rows": 10})
+
+
+@pytest.mark.parametrize(("max_epochs", "steps_left"), [(3, 4), (1, 0)])
+def test_so_does_the_state_of_a_mixer(tmp_path, max_epochs, steps_left):
+    rows = [{"audio_filepath": "a", "duration": n, "_skipme": n % 3 == 0} for n in range(9)]
+    speech = SpeechManifests({"m": {"manifest_path": write_rows(tmp_path / "m.json", *rows)}})
+    before = Mixer({"speech": rows}, 2, max_epochs=3)
+    for _ in range(5):
+        next(before)
+    mixer = Mixer({"speech": speech}, 2, max_epochs=max_epochs)
+    with pytest.warns(UserWarning, match='3 rows of "speech"'):
+        mixer.load_state_dict(before.state_dict())
+    assert mixer.step == 5
+    assert list(mixer) == list(Mixer({"speech": speech}, 2, max_epochs=3))[5 : 5 + steps_left]
+    with pytest.raises(FeedlineError, match="had 10 samples"):
+        mixer.load_state_dict(Mixer({"speech": range(10)}, 2).state_dict())
 
 
 def test_the_other_spellings_of_a_row_give_full_paths(tmp_path):

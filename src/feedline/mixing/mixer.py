@@ -205,6 +205,11 @@ class Mixer:
         a dropped source stay in the state until it is brought back.
         """
         parsed = parse_state(state)
+        for name, size in self.sizes.items():
+            if name in parsed.sources and parsed.sources[name].size > size:
+                from feedline.mixing.speech import without_skipped_rows  # imports the readers
+
+                parsed = without_skipped_rows(parsed, name, self._datasets[name])
         mix = self._mix.branch()
         mix.load(parsed)
         pending = sorted(set(parsed.pending))

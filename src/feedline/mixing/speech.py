@@ -9,10 +9,13 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from feedline import storage
 from feedline.errors import FeedlineError, OutOfRangeError, suggestion, warn
 from feedline.mixing.manifest_file import DurationLimits, ManifestFile, as_amount
 from feedline.mixing.manifest_paths import manifest_files
+from feedline.mixing.state import State
 from feedline.threads import map_all
 
 if TYPE_CHECKING:
@@ -131,7 +134,7 @@ class SpeechManifests:
             batch_size_per_rank,
             steps_per_epoch,
             sizes=[source.rows for source in self._sources],
-            skipped_rows=sum(file.skipped_within_limits for _, file in self._files),
+            skipped_rows=_skipped_rows(self),
             seed=seed,
             rank=rank,
             world_size=world_size,
@@ -150,6 +153,28 @@ class SpeechManifests:
             }
             for source in self._sources
         }
+
+
+def without_skipped_rows(state: State, name: str, dataset: object) -> State:
+    """A `Mixer`'s state in which the source `name` no longer counts its `_skipme` rows."""
+    saved = state.sources[name]
+    if not isinstance(dataset, SpeechManifests):
+        return state
+    skipped = _skipped_rows(dataset)
+    if not skipped or saved.size != len(dataset) + skipped:
+        return state
+    warn(
+        f'The state was saved while {skipped:,} rows of "{name}" marked _skipme were still '
+        "drawn. They are left out now, so the run goes on at the same step with other rows than it "
+        "would have had. Looking up an earlier step gives other rows too."
+    )
+    resized = msgspec.structs.replace(saved, size=len(dataset))
+    return msgspec.structs.replace(state, sources=state.sources | {name: resized})
+
+
+def _skipped_rows(manifests: SpeechManifests) -> int:
+    """The rows that are left out only for their `_skipme`. feedline 0.1 counted and drew them."""
+    return sum(file.skipped_within_limits for _, file in manifests._files)
 
 
 def _check_keys(entry: Any, place: str) -> None:
