@@ -1,5 +1,7 @@
 """Parquet and Arrow files of any framing and any size of row."""
 
+import subprocess
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -90,3 +92,12 @@ def test_rows_come_one_by_one_once_a_batch_is_too_large_for_arrow(tmp_path, monk
 
     monkeypatch.setattr(pq.ParquetFile, "iter_batches", limited)
     assert rows_of(tmp_path / "in", written(pq.write_table, TABLE)) == ROWS
+
+
+@pytest.mark.parametrize(("legacy", "mark_bytes"), [(False, 8), (True, 4)])
+def test_the_advice_for_a_stream_without_its_end_mark_works(tmp_path, legacy, mark_bytes):
+    with pytest.raises(FeedlineError, match="writer was not closed") as caught:
+        rows_of(tmp_path / "FILE", arrow(TABLE, use_legacy_format=legacy)[:-mark_bytes])
+    command = str(caught.value).partition("append the mark: ")[2]
+    subprocess.run(["sh", "-c", command], cwd=tmp_path, check=True)
+    assert [row for _, row in read_rows(str(tmp_path / "FILE"))] == ROWS

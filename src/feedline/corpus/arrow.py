@@ -50,7 +50,7 @@ def _stream_batches(blob: Blob, file: Any) -> Iterator[Any]:
     if file.peek(4).startswith(_CONTINUATION):
         end_mark = _CONTINUATION + end_mark
     if not _ends_with(blob, blob.size, end_mark):  # looked at first, to refuse before any work
-        raise _no_end_mark(blob)
+        raise _no_end_mark(blob, end_mark)
     while file.tell() < blob.size:
         reader = pa.ipc.open_stream(file, options=_OPTIONS)
         data_end = file.tell()
@@ -58,15 +58,18 @@ def _stream_batches(blob: Blob, file: Any) -> Iterator[Any]:
             data_end = file.tell()
             yield batch
         if file.tell() == data_end or not _ends_with(blob, file.tell(), end_mark):
-            raise _no_end_mark(blob)
+            raise _no_end_mark(blob, end_mark)
 
 
 def _ends_with(blob: Blob, stop: int, mark: bytes) -> bool:
     return stop >= len(mark) and blob.read(stop - len(mark), len(mark)) == mark
 
 
-def _no_end_mark(blob: Blob) -> InputError:
+def _no_end_mark(blob: Blob, end_mark: bytes) -> InputError:
+    """The format lets a writer leave out the mark. But one that is killed leaves the same bytes."""
+    escapes = "".join(f"\\{code:o}" for code in end_mark)
     return InputError(
-        f"{blob.path} is cut off: the Arrow stream has no end mark. Copy or download it again. "
-        "If you wrote it, close the writer, which adds the mark."
+        f"{blob.path}: the Arrow stream has no end mark, so it was cut off or its writer was not "
+        "closed, and rows may be missing. Copy or download it again. If you know that it is whole, "
+        f"append the mark: printf '{escapes}' >> FILE"
     )
