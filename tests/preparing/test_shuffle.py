@@ -186,13 +186,14 @@ LINES = "".join(json.dumps(row) + "\n" for row in ROWS[:100])
     [
         ("q.csv", "1,x\n" * 500 + '2,"first\n\nsecond"\n', 501),
         ("q.csv", 'text\n"a ""b""\nc"\n', 2),
+        ("q.csv", 'id|text\n1|"first\nsecond"\n', 2),
         ("q.tsv", '1\tx\n2\t"first\nsecond"\n', 3),
         ("array", json.dumps(ROWS[:2], indent=1), 1),
         ("long array", json.dumps(ROWS, indent=1), 1),
         ("rows", "[" + ",\n".join(map(json.dumps, ROWS)) + "]\n", 1),
         ("joined.jsonl", LINES + json.dumps(ROWS[0], indent=1) + "\n", 101),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_records_that_span_lines_are_refused_before_anything_is_replaced(name, content, line):
     Path(name).write_text(content)
@@ -207,13 +208,14 @@ def test_records_that_span_lines_are_refused_before_anything_is_replaced(name, c
     ("name", "lines"),
     [
         ("quotes.tsv", [b'1\t"Hello there.\n', b'2\tGoodbye."\n']),
+        ("bars.csv", [b"1,a\n", b'2,b|"c\n']),
         ("quotes.txt", [b'"Hello,\n', b"{\n", b'there"\n']),
         ("cut.jsonl", [b'{"a": 1,\n', b'{"a": 2}\n', b'{"a": 3}\n']),
         ("arrays.jsonl", [b'["a"]\n', b'["b"]\n']),
         ("zeros", [b"1\0name\n", b"2\0other\n"]),
         ("zeros", [b"\0\0\0\0\n", b"a\n"]),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_odd_lines_that_are_whole_records_are_shuffled_as_they_are(name, lines):
     Path(name).write_bytes(b"".join(lines))

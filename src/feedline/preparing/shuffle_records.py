@@ -33,9 +33,9 @@ _SYNTAX_BY_SUFFIX: dict[str, _Syntax] = {
 }
 _SAMPLE_BYTES = 1 << 20
 _QUOTED_CELL = rb'"(?:[^"]|"")*+'
-_CSV_CELL_LEFT_OPEN = re.compile(
-    rb'(?:(?:%b"|(?!")[^,;\t]*+)[,;\t])*+%b' % (_QUOTED_CELL, _QUOTED_CELL)
-)
+_CELL_LEFT_OPEN = rb'(?:(?:%(cell)b"|(?!")[^%(separators)b]*+)[%(separators)b])*+%(cell)b'
+_CSV_CELL_LEFT_OPEN = re.compile(_CELL_LEFT_OPEN % {b"cell": _QUOTED_CELL, b"separators": b",;\t"})
+_BAR_CELL_LEFT_OPEN = re.compile(_CELL_LEFT_OPEN % {b"cell": _QUOTED_CELL, b"separators": b"|"})
 _QUOTE_AT_A_TAB = re.compile(rb'(^|\t)"|"(\t|\r?\n)')
 _JSON_CAUSE = (
     "a JSON value spans several lines, and shuffle moves single lines. Convert the file to one "
@@ -174,6 +174,10 @@ def _shown(line: bytes) -> str:
 def _is_part_of_a_row(about: _File, line: bytes) -> bool:
     """For a line with an odd number of quotes."""
     if about.syntax == "csv":
+        first_separator = re.search(rb"[,;\t|]", about.first_line)
+        has_bars = first_separator is not None and first_separator[0] == b"|"
+        if has_bars and _BAR_CELL_LEFT_OPEN.fullmatch(line):
+            return True
         return bool(_CSV_CELL_LEFT_OPEN.fullmatch(line))
     # Many TSV files know no quoting, and their cells may begin or end with a quote. Only a line
     # that lacks some of the columns is not a whole row.
