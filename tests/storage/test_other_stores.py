@@ -1,6 +1,7 @@
 """Stores other than MinIO, as mocks of their documented behaviour, and AWS by botocore's rules."""
 
 import base64
+import gzip
 import hashlib
 import os
 import random
@@ -143,6 +144,23 @@ def test_a_copy_that_does_not_fit_the_etag_is_fetched_again(proxy, store, tmp_pa
     proxy.fault = damage_once
     assert fetched(path) == CONTENT
     assert not damage
+
+
+def test_the_etag_is_checked_where_asking_for_checksums_is_refused(proxy):
+    store = proxy.fault = BackblazeB2()
+    store.objects["x"] = CONTENT[:-1] + b"?", store.etag(CONTENT)
+    with pytest.warns(FeedlineWarning, match="its ETag is not the MD5"):
+        fetched(f"{store.url}/x")
+
+
+def test_an_object_that_google_unpacks_on_the_way_is_refused_with_the_cause(proxy):
+    store = proxy.fault = GoogleStorage()
+    store.object_headers = {"x-goog-stored-content-encoding": "gzip"}
+    path = store.put("in/x", gzip.compress(CONTENT))
+    [listed] = storage.list_blobs(f"{store.url}/in")
+    for read in (lambda: storage.read_bytes(path), lambda: listed.read(0, 10)):
+        with pytest.raises(FeedlineError, match="x is stored with Content-Encoding: gzip"):
+            read()
 
 
 def test_an_etag_that_is_no_md5_does_not_stop_a_read(store, recwarn):

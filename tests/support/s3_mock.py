@@ -4,6 +4,7 @@ Give one to a `Proxy` as its `fault`: it answers every request itself.
 """
 
 import datetime
+import gzip
 import hashlib
 import re
 import secrets
@@ -116,12 +117,18 @@ class GoogleStorage(MockS3):
             return Answer(403, "SignatureDoesNotMatch")
         if request.method == "DELETE" and key not in self.objects:
             return Answer(404, "NoSuchKey")
+        stored_encoding = self.object_headers.get("x-goog-stored-content-encoding")
+        if request.method == "GET" and key in self.objects and stored_encoding == "gzip":
+            content = gzip.decompress(self.objects[key][0])  # whole, whatever the Range
+            return Answer(200, headers=dict(self.object_headers), body=content)
 
 
 class BackblazeB2(MockS3):
     def special_answer(self, request, key, query):
         if request.method == "PUT" and "if-none-match" in request.headers:
             return Answer(501, "NotImplemented")
+        if any(name.startswith("x-amz-checksum-") for name in request.headers):
+            return Answer(400, "InvalidArgument", body=b"" if request.method == "HEAD" else None)
 
 
 class RequesterPays(MockS3):

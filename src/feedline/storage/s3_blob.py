@@ -15,7 +15,7 @@ from feedline.storage.mapping import MappedFile
 from feedline.storage.s3_bucket import Bucket, is_directory_bucket
 from feedline.storage.s3_checksums import download_checked
 from feedline.storage.s3_client import MissingObject, Refusal, call, request, split_path
-from feedline.storage.transport import BadReply
+from feedline.storage.transport import BadReply, Response
 
 _WRONG_RANGE = "the server did not send the Range that was asked for"
 
@@ -51,6 +51,7 @@ class S3Blob(Blob):
         def get(bucket: Bucket, key: str) -> bytes:
             nonlocal had_other_etag
             response = bucket.get(key, f"bytes={wanted}", self.version)
+            _refuse_transcoded(self.path, response)
             if response.headers.get("etag", self.version).strip('"') != self.version.strip('"'):
                 response.close()
                 if had_other_etag:
@@ -81,6 +82,7 @@ def open_start(path: str, length: int) -> tuple[Blob, bytes]:
 
     def get(bucket: Bucket, key: str) -> tuple[Blob, bytes]:
         response = bucket.get(key, f"bytes=0-{length - 1}", None)
+        _refuse_transcoded(path, response)
         span = re.fullmatch(r"bytes 0-\d+/(\d+)", response.headers.get("content-range", ""))
         size = int(span[1]) if span else response.stated_length
         is_whole = response.status == 200 and size is not None and size <= length
@@ -103,6 +105,18 @@ def open_start(path: str, length: int) -> tuple[Blob, bytes]:
     head = call(path, "head_object")
     blob = S3Blob(path, head["ContentLength"], head["ETag"])
     return blob, blob.read(0, min(blob.size, length))
+
+
+def _refuse_transcoded(path: str, response: Response) -> None:
+    """Google unpacks such an object on the way and then ignores Range, however often we ask."""
+    is_stored_packed = response.headers.get("x-goog-stored-content-encoding") == "gzip"
+    if is_stored_packed and response.status == 200 and "content-encoding" not in response.headers:
+        response.close()
+        raise FeedlineError(
+            f"{path} is stored with Content-Encoding: gzip, so Google Cloud Storage serves no "
+            "ranges of it. Give it Cache-Control: no-transform if it is text, or else upload it "
+            "without compression."
+        )
 
 
 def list_prefix(prefix: str, recursive: bool = True, page_keys: int = 1000) -> Iterator[Blob | str]:

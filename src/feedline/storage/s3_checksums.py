@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from feedline.errors import FeedlineError, warn
 from feedline.storage import local
@@ -51,7 +52,7 @@ def download_checked(blob: Blob, descriptor: int) -> None:
 
 def _checksum_of(blob: Blob) -> _Checksum | None:
     try:
-        head = call(blob.path, "head_object", ChecksumMode="ENABLED", IfMatch=blob.version)
+        head = _head_of(blob)
     except Refusal:  # the download will say so, if it matters
         return None
     for name in ("SHA256", "SHA1", "CRC32"):
@@ -66,6 +67,16 @@ def _checksum_of(blob: Blob) -> _Checksum | None:
     if has_own_key or is_directory_bucket(split_path(blob.path)[0]) or "x-goog-hash" in headers:
         return None  # there the ETag is no checksum
     return _etag_checksum(blob)
+
+
+def _head_of(blob: Blob) -> Any:
+    try:
+        return call(blob.path, "head_object", ChecksumMode="ENABLED", IfMatch=blob.version)
+    except Refusal as refusal:
+        if refusal.status not in (400, 501):
+            raise
+    # B2 has refused to be asked for checksums. Its ETags are still of use.
+    return call(blob.path, "head_object", IfMatch=blob.version)
 
 
 def _etag_checksum(blob: Blob) -> _Checksum | None:
