@@ -78,7 +78,7 @@ NAMES = {
 COMMANDS = {
     "prepare": "--output --tokenizer --key --shuffle --seed --count --no-eod "
     "--eod-token --on-error --max-record-size --engine --workers --memory "
-    "--scratch --overwrite",
+    "--scratch --overwrite --chat --chat-template --chat-option --special-tokens",
     "shuffle": "--output --seed --shards --header --max-record-size --workers --memory "
     "--scratch --overwrite",
     "merge": "--output --shuffle --seed --workers --memory --scratch --overwrite",

@@ -26,6 +26,11 @@ class EngineChoice(StrEnum):
     reference = "reference"
 
 
+class SpecialTokens(StrEnum):
+    text = "text"
+    parse = "parse"
+
+
 Inputs = Annotated[list[str], typer.Argument(metavar="INPUT...", help="Files, folders or globs.")]
 Shuffle = Annotated[bool, typer.Option("--shuffle", help="Put the documents in a uniform order.")]
 Seed = Annotated[int, typer.Option(metavar="N", help="The seed of --shuffle.")]
@@ -42,8 +47,26 @@ def prepare(
         ),
     ],
     key: Annotated[
-        str, typer.Option(metavar="FIELD", help="The field with the text; a.b for a nested one.")
-    ] = "text",
+        str | None,
+        typer.Option(
+            metavar="FIELD",
+            help="The field to read; a.b for a nested one.  [default: text; for chats, messages]",
+        ),
+    ] = None,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Read conversations; only the assistant's text has loss.")
+    ] = False,
+    chat_template: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Use this in place of the tokenizer's.")
+    ] = None,
+    chat_option: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="A variable for the chat template. Repeatable."),
+    ] = None,
+    special_tokens: Annotated[
+        SpecialTokens | None,
+        typer.Option(help="What a control token spelled in a text becomes.  [default: text]"),
+    ] = None,
     shuffle: Shuffle = False,
     seed: Seed = 0,
     count: Annotated[
@@ -78,6 +101,8 @@ def prepare(
         from feedline.tokens.writer import output_prefix
 
         prefix = output_prefix(output)
+        if key is None:
+            key = "messages" if chat else "text"
         options = PrepareOptions(
             key=key,
             shuffle=shuffle,
@@ -87,10 +112,13 @@ def prepare(
             eod_token=eod_token,
             on_error=on_error.value,
             max_record_bytes=jobs.record_bytes(max_record_size),
+            chat=chat,
+            chat_template=chat_template,
+            chat_options=chat_option or (),
+            special_tokens=special_tokens.value if special_tokens else None,
         )
-        corpus = open_corpus(
-            jobs.inputs_of(executor, inputs, prefix), options.max_record_bytes, key
-        )
+        entries = jobs.inputs_of(executor, inputs, prefix)
+        corpus = open_corpus(entries, options.max_record_bytes, None if chat else key)
         _note_idle_seed(executor.report, seed, shuffle)
         plan = plan_preparation(executor, tokenizer, engine, options)
         manifest = run(executor, corpus, prefix, plan)

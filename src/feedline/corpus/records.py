@@ -6,7 +6,7 @@ Faster readers hand any line that they doubt to this module, so it alone decides
 import codecs
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -32,10 +32,13 @@ class Advice(NamedTuple):
 
     key_flag: str = "--key"
     skip_flag: str = "--on-error skip"
+    on_chat: str = "Read conversations with: feedline prepare --chat"
 
-    def on_missing_field(self, key: str, names: Iterable[str]) -> str:
+    def on_missing_field(self, key: str, names: Sequence[str]) -> str:
         usual = (key.lower(), "content", "text", "body")
         likely = [printable(name) for name in names if name.lower() in usual]
+        if not likely and ({"messages", "conversations"} & {*names} or "completion" in names):
+            return f"Use {self.key_flag} to name another. {self.on_chat}"
         return f"Use {self.key_flag} {likely[0] if likely else 'to name another'}."
 
     def on_bad_record(self) -> str:
@@ -117,7 +120,10 @@ def texts_of(record: Any, key: str, advice: Advice, line: bytes = b"") -> list[s
     for text in texts:
         if not isinstance(text, str):
             verb = "is" if text is value else "has an item that is"
-            raise BadRecord(f'the field "{key}" {verb} {type_name(text)}, not text.')
+            cause = f'the field "{key}" {verb} {type_name(text)}, not text.'
+            if isinstance(text, dict) and ("role" in text or "from" in text):
+                cause += f" {advice.on_chat}"
+            raise BadRecord(cause)
         check_text(text, line)
     return texts
 

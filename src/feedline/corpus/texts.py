@@ -26,7 +26,7 @@ from feedline.corpus.records import (
 class Texts(NamedTuple):
     """Record r of a block owns the next `counts[r]` texts. A bad record owns none."""
 
-    texts: list[str]
+    texts: list[Any]  # strings; from a `ChatReader`, conversations
     counts: NDArray[np.int64]
     lines: NDArray[np.int64]  # each record's, from 1 in the block
     total_lines: int

@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from feedline import storage
 from feedline.arrays import offsets_of
 from feedline.corpus.blocks import Corpus, FileRange
-from feedline.corpus.texts import TextReader
 from feedline.errors import InputError
 from feedline.jobs.executor import Executor
 from feedline.jobs.job import Job, identity_of, open_job
@@ -152,7 +151,7 @@ def _least_bytes(corpus: Corpus, how: Tokenizing) -> int:
     start = FileRange(int(np.argmax(sizes)), start=0, stop=_SAMPLE_BYTES, input_bytes=_SAMPLE_BYTES)
     with contextlib.suppress(InputError):  # it will come again, with its place
         block = next(sample.blocks(start))
-        tokens = len(how.encode(TextReader(sample, how.key).read(block)).sequences.ids)
+        tokens = len(how.encode(how.reader(sample, how.key).read(block)).sequences.ids)
         return sum(sizes) * tokens * how.dtype.itemsize // (2 * len(block.text) + 1)
     return 0
 

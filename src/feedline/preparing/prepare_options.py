@@ -1,21 +1,29 @@
 """From the options of `feedline prepare` to what it does."""
 
+import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.arrays import offsets_of
+from feedline.corpus.texts import Texts
+from feedline.errors import FeedlineError
 from feedline.jobs.executor import Executor
 from feedline.order.corpus import record_keys
 from feedline.preparing.prepare import Preparation
 from feedline.preparing.tokenize import Tokenizing
-from feedline.tokenizing.encoder import Encoder, choose_eod
+from feedline.tokenizing.control_tokens import ControlTokenFinder, check_can_match
+from feedline.tokenizing.encoder import Encoded, Encoder, choose_eod
 from feedline.tokenizing.engines import choose_engine
-from feedline.tokenizing.files import find_tokenizer
+from feedline.tokenizing.files import TokenizerFiles, find_tokenizer
 from feedline.tokenizing.reference import open_reference
 from feedline.tokens.layout import dtype_for
 from feedline.tokens.meta import check_recordable
+
+_LEFT_OUT_IF_NOT_GIVEN = ("chat", "chat_template", "chat_options", "special_tokens")
 
 
 @dataclass(frozen=True)
@@ -30,37 +38,122 @@ class PrepareOptions:
     eod_token: str | None
     on_error: str
     max_record_bytes: int
+    chat: bool = False
+    chat_template: str | None = None
+    chat_options: Sequence[str] = ()
+    special_tokens: str | None = None
 
 
 def plan_preparation(
     executor: Executor, tokenizer: str, engine: str, options: PrepareOptions
 ) -> Preparation:
     check_recordable([tokenizer, options.key, options.eod_token or ""])
+    check_recordable([options.chat_template or "", *options.chat_options])
+    _check_agreement(options)
     files = executor.on_rank_zero(lambda: find_tokenizer(tokenizer))
-    reference = open_reference(files, end_token=options.eod_token)
-    eod_id = choose_eod(reference, options.no_eod, options.eod_token)
-    encoder = Encoder(choose_engine(reference, engine), eod_id)
-    for line in encoder.describe():
-        executor.report.say(line)
-    tokenizing = Tokenizing(
-        key=options.key,
-        encode=lambda texts: encoder.encode(texts.texts, texts.counts),
-        dtype=dtype_for(reference.vocab_size),
-        skip_bad=options.on_error == "skip",
-    )
+    plan = (_for_chats if options.chat else _for_texts)(executor, files, engine, options)
 
     def sort_keys(file: int, records: NDArray[np.int64], _: Sequence[int]) -> NDArray[np.uint64]:
         return record_keys(options.seed, file, records)
 
+    return replace(
+        plan,
+        options=_recorded(options),
+        sort_keys=sort_keys if options.shuffle else None,
+        count=options.count,
+    )
+
+
+def _check_agreement(options: PrepareOptions) -> None:
+    if not options.chat and (options.chat_template or options.chat_options):
+        raise FeedlineError("--chat-template and --chat-option have no effect without --chat.")
+    if options.chat and options.special_tokens == "parse":
+        raise FeedlineError(
+            "--special-tokens parse is for text that is already rendered. With --chat the "
+            "template writes the control tokens, and a message that spells one stays text."
+        )
+    if options.chat and options.no_eod:
+        raise FeedlineError("--chat adds no end token of its own, so leave out --no-eod.")
+
+
+def _recorded(options: PrepareOptions) -> dict[str, Any]:
     recorded = asdict(options)
     if not options.shuffle:
         recorded["seed"] = None
+    for name in _LEFT_OUT_IF_NOT_GIVEN:
+        if not recorded[name]:
+            del recorded[name]
+    return recorded
+
+
+def _for_texts(
+    executor: Executor, files: TokenizerFiles, engine: str, options: PrepareOptions
+) -> Preparation:
+    parses = options.special_tokens == "parse"
+    reference = open_reference(files, match_special=parses, end_token=options.eod_token)
+    if parses:
+        check_can_match(reference, "--special-tokens parse")
+    eod_id = choose_eod(reference, options.no_eod, options.eod_token)
+    encoder = Encoder(choose_engine(reference, engine), eod_id, may_be_wrapped=parses)
+    for line in encoder.describe():
+        executor.report.say(line)
+    finder = None if options.special_tokens else ControlTokenFinder(reference)
+
+    def encode(texts: Texts) -> Encoded:
+        spelling = finder.find(texts.texts) if finder else []
+        encoded = encoder.encode(texts.texts, texts.counts)
+        if not spelling:
+            return encoded
+        records = np.unique(offsets_of(texts.counts).searchsorted(spelling, "right") - 1)
+        return encoded._replace(noted={"control": records.tolist()})
+
+    tokenizing = Tokenizing(
+        key=options.key,
+        encode=encode,
+        dtype=dtype_for(reference.vocab_size),
+        skip_bad=options.on_error == "skip",
+    )
+    note = (
+        "Records that spell a control token, which stayed text: {count:,}. If they are rendered "
+        "chats, use --special-tokens parse. --special-tokens text keeps them so, without this note."
+    )
+    return Preparation(tokenizing, reference, eod_id, "prepare", notes={"control": note})
+
+
+def _for_chats(
+    executor: Executor, files: TokenizerFiles, engine: str, options: PrepareOptions
+) -> Preparation:
+    from feedline.corpus.chats import ChatReader
+    from feedline.tokenizing.chat.encoder import ChatEncoder  # imports Jinja
+    from feedline.tokenizing.chat.finding import FILE_NAMES, find_templates, parse_options
+
+    variables = parse_options(options.chat_options)
+    sources = executor.on_rank_zero(lambda: find_templates(files, options.chat_template))
+    reference = open_reference(files, match_special=True)
+    encoder = ChatEncoder(reference, sources, variables, engine)
+    for line in encoder.describe():
+        executor.report.say(line)
+    tokenizing = Tokenizing(
+        key=options.key,
+        encode=encoder.encode,
+        dtype=dtype_for(reference.vocab_size),
+        skip_bad=options.on_error == "skip",
+        reader=ChatReader,
+        masked=True,
+    )
+    # No conversation is given this token. It pads packed rows.
+    eod_id = reference.eos_id
+    if options.eod_token is not None:
+        eod_id = choose_eod(reference, no_eod=False, eod_token=options.eod_token)
+    note = "Conversations in which a message spells a control token, which stayed text: {count:,}."
     return Preparation(
-        tokenizing=tokenizing,
-        reference=reference,
-        eod_id=eod_id,
-        command="prepare",
-        options=recorded,
-        sort_keys=sort_keys if options.shuffle else None,
-        count=options.count,
+        tokenizing,
+        reference,
+        eod_id,
+        "prepare",
+        meta_files={
+            os.path.basename(FILE_NAMES[kind]): source.text.encode()
+            for kind, source in sources.items()
+        },
+        notes={"control": note},
     )

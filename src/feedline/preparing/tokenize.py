@@ -33,6 +33,7 @@ class Tokenizing:
     dtype: np.dtype[Any]
     skip_bad: bool = False
     keep_empty: bool = False
+    reader: type[TextReader] = TextReader
     masked: bool = False  # whether `encode` gives a loss mask
 
 
@@ -49,7 +50,7 @@ def tokenize(
     With `in_place`, the workers write tokens straight into the `.bin` where they can.
     """
     executor = job.executor
-    reader = TextReader(corpus, how.key)
+    reader = how.reader(corpus, how.key)
     file_ranges = executor.on_rank_zero(corpus.file_ranges)
     phase = open_phase(job, "tokenize", Segment)
     done = {(segment.file_range, segment.block) for segment in phase.done}

@@ -88,6 +88,27 @@ def assemble(
     return Encoded(sequences.wrapped(bounds[1:] - 1, suffix), counts)
 
 
+def _assemble_once(
+    sequences: Ragged, counts: NDArray[np.int64], template: Template, eod_id: int | None
+) -> Encoded:
+    """As `assemble`, but a record that has its beginning or its end token gets no second one."""
+    prefix, suffix = template
+    if eod_id is not None and suffix[-1:] != (eod_id,):
+        suffix = (*suffix, eod_id)
+    encoded = assemble(sequences, counts, Template(), None, as_megatron=False)
+    sequences = encoded.sequences
+    bounds = offsets_of(encoded.counts[encoded.counts > 0])
+    offsets = offsets_of(sequences.lengths)[bounds]
+    first_rows = bounds[:-1]
+    last_rows = bounds[1:] - 1
+    if prefix:
+        first_rows = first_rows[sequences.ids[offsets[:-1]] != prefix[0]]
+    if suffix:
+        last_rows = last_rows[sequences.ids[offsets[1:] - 1] != suffix[-1]]
+    sequences = sequences.wrapped(first_rows, prefix, at_end=False).wrapped(last_rows, suffix)
+    return Encoded(sequences, encoded.counts)
+
+
 @dataclass
 class Encoder:
     """Made once for a job, and used by each of its workers."""
@@ -95,6 +116,7 @@ class Encoder:
     engine: Engine
     eod_id: int | None
     as_megatron: bool = False
+    may_be_wrapped: bool = False  # whether texts can spell the template and the end token
     _blocks_done: int = 0
 
     def __post_init__(self) -> None:
@@ -107,7 +129,7 @@ class Encoder:
                 f"has only {reference.vocab_size:,} ids. Correct post_processor in its file."
             )
 
-    def describe(self) -> list[str]:
+    def describe(self, with_template: bool = True) -> list[str]:
         """Lines that tell the user what will be written, and how fast."""
         reference = self.engine.reference
         end = "none added"
@@ -117,7 +139,7 @@ class Encoder:
             f"Tokenizer: {reference.name}, {reference.vocab_size:,} ids. "
             f"Engine: {self.engine.name}. End token: {end}."
         ]
-        if any(reference.template):
+        if with_template and any(reference.template):
             before = map(reference.token, reference.template.prefix)
             after = map(reference.token, reference.template.suffix)
             lines.append(f"Its template: {' '.join([*before, 'TEXT', *after])}")
@@ -137,6 +159,8 @@ class Encoder:
                 self._check_sample(texts, sequences)
             self._blocks_done += 1
         template = self.engine.reference.template
+        if self.may_be_wrapped:
+            return _assemble_once(sequences, counts, template, self.eod_id)
         return assemble(sequences, counts, template, self.eod_id, self.as_megatron)
 
     def _check_sample(self, texts: Sequence[str], sequences: Ragged) -> None:

@@ -3,7 +3,7 @@
 import codecs
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -36,6 +36,9 @@ class TokenizerFiles:
     config: dict[str, Any]  # the config files beside it, merged
     # The same as transformers merges them, where that differs. It says which tokens are added.
     transformers_config: dict[str, Any] | None = None
+    # Where further files of the model are: in a folder, or else in a repository of the Hub.
+    folder: str | None = None
+    repository: str | None = None
 
     @property
     def declarations(self) -> dict[str, Any]:
@@ -65,14 +68,16 @@ def find_tokenizer(name_or_path: storage.PathLike, base: str | None = None) -> T
     except MissingFileError as error:
         raise MissingFileError(f"{error} Name {_KINDS}.") from None
     if location.kind == "file":
-        has_usual_name = os.path.basename(location.path) in MAIN_NAMES
-        configs = _configs_in(storage.parent(location.path)) if has_usual_name else {}
-        return _read(location.path, location.path, configs)
+        if os.path.basename(location.path) not in MAIN_NAMES:
+            return _read(location.path, location.path, {})
+        folder = storage.parent(location.path)
+        return replace(_read(location.path, location.path, _configs_in(folder)), folder=folder)
     if location.kind == "folder":
-        return _read(location.path, _main_file_in(location.path), _configs_in(location.path))
+        folder = location.path
+        return replace(_read(folder, _main_file_in(folder), _configs_in(folder)), folder=folder)
     if name.endswith((".json", ".model", ".tiktoken")):
         raise MissingFileError(f"The tokenizer {name} does not exist. Name {_KINDS}.")
-    return _fetch_tokenizer(name)
+    return replace(_fetch_tokenizer(name), repository=name)
 
 
 def _main_file_in(folder: str) -> str:

@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -33,6 +33,8 @@ class Reference(ABC):
     pad_id: int | None
     matched_tokens: list[AddedToken]  # those that are looked for in text
     declared_tokens: list[AddedToken]  # those that only the config files add
+    special_tokens: list[AddedToken]  # those that are found in text only on request
+    marks_only_the_start = False  # whether it puts a space before a text, but none after a token
 
     def __init__(self, files: TokenizerFiles) -> None:
         self.files = files
@@ -79,6 +81,17 @@ class Reference(ABC):
     def without_declared_tokens(self) -> "Reference":
         """The tokenizer as its main file alone defines it."""
         return self
+
+    def matches_as_spelled(self, token: AddedToken) -> bool:
+        """Whether a matched token is found wherever its characters stand, and only there."""
+        return not token.single_word
+
+    def for_pieces(self, control_tokens: Collection[str], at_start: bool) -> "Reference":
+        """One that encodes what lies between control tokens, as this one does within a whole text.
+
+        It finds none of them itself. `at_start` is for a piece that no token comes before.
+        """
+        raise NotImplementedError(f"{self.library_name} finds no control tokens in text")
 
     @abstractmethod
     def _vocabulary(self) -> object:

@@ -38,6 +38,7 @@ class SentencePieceReference(Reference):
         self.pad_id = self._id_of_role("pad")
         self.template = self._template_from_config(self._id_of_role("bos"))
         roles = {files.named_token(role) for role in ("bos", "eos", "pad")}
+        self.special_tokens = []  # `sentencepiece` cannot be asked to find its control pieces
         self.matched_tokens = [
             token
             for token in self.declared_tokens

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -36,12 +36,11 @@ class TiktokenReference(Reference):
         self.eos_id = self._id_of_role("eos", encoding.rules.eos)
         self.pad_id = self._id_of_role("pad", encoding.rules.pad)
         self.template = self._template_from_config(self._id_of_role("bos", encoding.rules.bos))
-        self.matched_tokens = []
-        if match_special:
-            self.matched_tokens = [
-                AddedToken(id=token_id, content=content, special=True)
-                for content, token_id in self._special_ids.items()
-            ]
+        self.special_tokens = [
+            AddedToken(id=token_id, content=content, special=True)
+            for content, token_id in self._special_ids.items()
+        ]
+        self.matched_tokens = self.special_tokens if match_special else []
 
     def encode_flat(self, texts: Sequence[str]) -> Ragged:
         library = self._library
@@ -100,6 +99,9 @@ class TiktokenReference(Reference):
             if special_id == token_id:
                 return content
         return spell_bytes(self._bytes_of.get(token_id, b"")) or f"<id {token_id}>"
+
+    def for_pieces(self, control_tokens: Collection[str], at_start: bool) -> Reference:
+        return TiktokenReference(self.files, self.encoding, match_special=False)
 
     def save(self, folder: str) -> None:
         self._save(folder, self.encoding.file_name, self._template_as_config())

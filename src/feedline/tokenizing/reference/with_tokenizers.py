@@ -1,7 +1,8 @@
 """A tokenizer.json, run by `tokenizers`."""
 
+import copy
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -52,8 +53,15 @@ class JsonReference(Reference):
         self.pad_id = self._id_of_role("pad")
 
         self.spec = replace(self.whole_spec, post_processor=None, decoder=None)
+        roles = [self._name_of_role(role) for role in _USUAL_NAMES]
+        self.special_tokens = [
+            token for token in self.spec.added_tokens if token.special or token.content in roles
+        ]
+        self.marks_only_the_start = any(
+            step.get("prepend_scheme") == "first"
+            for step in specs.steps_of(self.spec.pre_tokenizer)
+        )
         if not match_special:
-            roles = [self._name_of_role(role) for role in _USUAL_NAMES]
             self.spec = hide_special(self.spec, self._ids.keys() & {*roles, end_token})
         self.matched_tokens = [
             token for token in self.spec.added_tokens if match_special or not token.special
@@ -81,6 +89,30 @@ class JsonReference(Reference):
         if (bos_id := self._id_of_role("bos")) is not None:
             config["bos_token"] = self.token(bos_id)
         self._save(folder, JSON_NAME, config)
+
+    def matches_as_spelled(self, token: AddedToken) -> bool:
+        """A `normalized` token is looked for in normalized text, and is itself normalized first."""
+        if token.single_word:
+            return False
+        kinds = {step["type"] for step in specs.steps_of(self.spec.normalizer)}
+        return not token.normalized or kinds <= {"NFC"}
+
+    def for_pieces(self, control_tokens: Collection[str], at_start: bool) -> Reference:
+        spec = hide_special(self.spec, control_tokens)
+        if self.marks_only_the_start and not at_start:
+            steps = [
+                step | {"prepend_scheme": "never"}
+                if step.get("prepend_scheme") == "first"
+                else step
+                for step in specs.steps_of(spec.pre_tokenizer)
+            ]
+            spec = replace(spec, pre_tokenizer={"type": "Sequence", "pretokenizers": steps})
+        other = copy.copy(self)
+        vars(other).pop("library", None)
+        other.spec = spec
+        other._match_special = False
+        other.matched_tokens = [token for token in spec.added_tokens if not token.special]
+        return other
 
     def without_declared_tokens(self) -> Reference:
         return JsonReference(

@@ -25,7 +25,7 @@ def hide_special(spec: Spec, also: Iterable[str]) -> Spec:
     special = {*also, *(token.content for token in spec.added_tokens if token.special)}
     new_names = {
         token: f"{HIDDEN_PREFIX}{number}"
-        for number, token in enumerate(sorted(filter(_is_markup, special)))
+        for number, token in enumerate(sorted(filter(is_markup, special)))
     }
     # They keep their places, because the library numbers added tokens in order.
     added = []
@@ -77,7 +77,7 @@ def _merges_that_build(tokens: Iterable[str], subword_prefix: str) -> set[tuple[
     }
 
 
-def _is_markup(token: str) -> bool:
+def is_markup(token: str) -> bool:
     """In brackets, as `</s>`, or of both letters and signs, as mBART's `en_XX`."""
     if _BYTE.fullmatch(token):
         return False
