@@ -76,9 +76,10 @@ NAMES = {
     "load_model": "source device",
 }
 COMMANDS = {
-    "prepare": "--output --tokenizer --key --shuffle --seed --count --no-eod "
+    "prepare": "--output --tokenizer --key --chat --chat-template --chat-option "
+    "--special-tokens --shuffle --seed --count --no-eod "
     "--eod-token --on-error --max-record-size --engine --workers --memory "
-    "--scratch --overwrite --chat --chat-template --chat-option --special-tokens",
+    "--scratch --overwrite",
     "shuffle": "--output --seed --shards --header --max-record-size --workers --memory "
     "--scratch --overwrite",
     "merge": "--output --shuffle --seed --workers --memory --scratch --overwrite",

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from support import families
+from support.commands import documents_in
 
 from feedline.corpus.chats import conversation_of
 from feedline.corpus.texts import Texts
@@ -149,3 +150,15 @@ def by_transformers(tokenizer, record, template=None, **options):
     except Exception:
         return None
     return result["input_ids"], result["assistant_masks"]
+
+
+def write_jsonl(path, records):
+    Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def stored(prefix):
+    """Each document of a dataset that is not packed: its ids and its mask."""
+    marks = np.fromfile(f"{prefix}.meta/marks.bin", np.uint8, offset=24)
+    has_loss = iter(np.unpackbits(marks, bitorder="little")[::2].tolist())
+    return [(ids, [next(has_loss) for _ in ids]) for (ids,) in documents_in(prefix)]

@@ -33,6 +33,8 @@ MODELS = [
 ]
 CHATML = chats.template_text("smollm2")
 
+pytestmark = pytest.mark.skipif(families.IS_REWRITE, reason="transformers needs tokenizers 0.2x")
+
 
 @pytest.fixture(autouse=True)
 def transformers_has_our_date(monkeypatch):
@@ -267,8 +269,11 @@ def test_a_bad_template_is_stopped(tmp_path, monkeypatch, body, message):
     assert resource.getrlimit(resource.RLIMIT_AS) == before
 
 
-def test_a_control_token_that_is_found_only_in_some_places_is_refused(tmp_path):
-    encoder = chat_encoder(with_template(tmp_path, CHATML, "Llama 2", normalized=True))
+@pytest.mark.parametrize(
+    ("family", "flag"), [("Llama 2", "normalized"), ("Llama 3", "single_word"), ("Gemma", "rstrip")]
+)
+def test_a_control_token_that_is_found_only_in_some_places_is_refused(tmp_path, family, flag):
+    encoder = chat_encoder(with_template(tmp_path, CHATML, family, **{flag: True}))
     with pytest.raises(FeedlineError, match="only in some places"):
         by_feedline(encoder, [RECORDS["one exchange"]])
 

@@ -24,6 +24,7 @@ FILES = {"tokenizer.json": SPEC, "tokenizer_config.json": {"eos_token": "<|im_en
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         name = self.path.rpartition("/")[2]
+        self.server.asked.append(name)
         body, code = b"", None
         if self.server.gated and self.headers.get("Authorization") != "Bearer hf_member":
             status, code = 401, "GatedRepo"
@@ -56,6 +57,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.gated, server.lists_files, server.failing, server.hidden = False, True, (), ()
+        server.asked = []
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -67,7 +69,7 @@ def prepare(hub, tmp_path):
     # The Hub's client waits between its tries after a 503.
     (tmp_path / "sitecustomize.py").write_text("import time\ntime.sleep = lambda seconds: None")
 
-    def prepare(**settings):
+    def prepare(*more_words, **settings):
         settings |= {
             "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
             "HF_HOME": str(tmp_path / "hf"),
@@ -77,6 +79,7 @@ def prepare(hub, tmp_path):
             settings["PYTHONPATH"] = f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"
         environment = {k: v for k, v in os.environ.items() if not k.startswith("HF_")} | settings
         words = ["prepare", "in.jsonl", "-o", "out", "--tokenizer", "some/model", "--workers", "1"]
+        words += more_words
         with contextlib.suppress(FileNotFoundError):
             (tmp_path / "out.idx").unlink()
         return subprocess.run(
@@ -129,3 +132,23 @@ def test_a_mirrors_bare_404_counts_only_if_its_listing_agrees(hub, prepare, tmp_
     hub.hidden = ["special_tokens_map.json", "added_tokens.json"]
     for ending in (prepare(), prepare(HF_HUB_OFFLINE="1")):
         assert (ending.returncode, "Warning" in ending.stderr) == (0, False)
+
+
+def test_a_chat_template_is_asked_for_only_with_chat_and_never_taken_for_absent(
+    hub, prepare, tmp_path, monkeypatch
+):
+    template = "{% generation %}{{ messages[0].content }}<|im_end|>{% endgeneration %}"
+    monkeypatch.setitem(FILES, "chat_template.jinja", template)  # it is served within quotes
+    config = FILES["tokenizer_config.json"] | {"chat_template": "an older one"}
+    monkeypatch.setitem(FILES, "tokenizer_config.json", config)
+    assert prepare().returncode == 0
+    assert not [name for name in hub.asked if "jinja" in name]
+
+    (tmp_path / "in.jsonl").write_text('{"prompt": "a", "completion": "b"}')
+    hub.failing = ["chat_template.jinja"]
+    assert "chat_template.jinja" in prepare("--chat").stderr
+    assert not (tmp_path / "out.idx").exists()
+    hub.failing = []
+    assert prepare("--chat").returncode == 0
+    assert (tmp_path / "out.meta/chat_template.jinja").read_text() == json.dumps(template)
+    assert prepare("--chat", HF_HUB_OFFLINE="1").returncode == 0

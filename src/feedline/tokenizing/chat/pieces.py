@@ -99,8 +99,8 @@ class PieceEncoder:
             if content in self._unusual:
                 raise InputError(
                     f"The tokenizer {self._reference.name} finds the control token {content} only "
-                    'in some places, so a turn could lose it. Set "normalized" and "single_word" '
-                    "to false for it in tokenizer.json."
+                    "in some places, so a turn could lose it. In tokenizer.json, set its "
+                    "normalized, single_word, lstrip and rstrip to false."
                 )
             ids[spelling] = self._ids[content]
         return np.fromiter(map(ids.__getitem__, spellings), np.int32, len(spellings))

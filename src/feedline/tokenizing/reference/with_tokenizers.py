@@ -94,6 +94,10 @@ class JsonReference(Reference):
         """A `normalized` token is looked for in normalized text, and is itself normalized first."""
         if token.single_word:
             return False
+        if not token.is_plain:  # then it swallows white space, unless that is a token of its own
+            others = [other.content for other in self.matched_tokens if not other.normalized]
+            if any(content != content.strip() for content in others):
+                return False
         kinds = {step["type"] for step in specs.steps_of(self.spec.normalizer)}
         return not token.normalized or kinds <= {"NFC"}
 
