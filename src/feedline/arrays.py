@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _LONG_ROW_IDS = 500  # from here on, copying row by row is faster than `np.insert`
+_LONG_SLICE_IDS = 64  # and from here on, copying slice by slice is faster than `take`
 
 
 class Ragged(NamedTuple):
@@ -94,7 +95,15 @@ def offsets_of(lengths: NDArray[Any]) -> NDArray[np.int64]:
 
 def gather(ids: NDArray[Any], starts: NDArray[Any], lengths: NDArray[Any]) -> NDArray[Any]:
     """The slices of `ids` that begin at `starts`, end to end."""
+    if lengths.sum() > len(lengths) * _LONG_SLICE_IDS:
+        bounds = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
+        return np.concatenate([ids[start:stop] for start, stop in bounds])
+    return ids.take(places_of(starts, lengths))
+
+
+def places_of(starts: NDArray[Any], lengths: NDArray[Any]) -> NDArray[np.int64]:
+    """Every index of the slices that begin at `starts`, end to end."""
     offsets = offsets_of(lengths)
-    places = np.repeat(starts - offsets[:-1], lengths)
+    places: NDArray[np.int64] = np.repeat(starts - offsets[:-1], lengths)
     places += np.arange(offsets[-1])
-    return ids.take(places)
+    return places

@@ -6,9 +6,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from support.commands import run
 from support.counting import write_counting, write_tokens
 
-from feedline import Loader
+from feedline import Loader, TokenDataset
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
@@ -62,3 +63,24 @@ def test_an_epoch_holds_megatrons_items(tmp_path, mask, reset):
         return sorted([(str(i[key].dtype), i[key].tolist()) for key in theirs[0]] for i in found)
 
     assert items(ours) == items(theirs)
+
+
+def test_megatron_serves_packed_rows_whole(tmp_path):
+    documents = [[n + 1] * (n % 13 + 1) + [0] for n in range(100)]
+    prefix = str(tmp_path / "packed")
+    run(
+        "merge", write_tokens(tmp_path / "a", documents), "-o", prefix, "--pack", 16, "--workers", 1
+    )
+    flags = {"eod_mask_loss": True, "reset_position_ids": True}
+    theirs = megatron_splits(prefix, "1", 16, **flags)[0]
+    loader = Loader({"data": {"seq_length": 16, "batch_size": 1, "blend": prefix}})
+    rows = len(TokenDataset(prefix))
+    ours = {tuple(batch["tokens"][0].tolist()): batch for batch in map(loader.batch, range(rows))}
+    assert len(theirs) == rows - 1  # it reads one token more, which its last row lacks
+    for number in range(len(theirs)):
+        item = theirs[number]
+        own = ours.pop(tuple(item["tokens"].tolist()))
+        learnt = own["loss_mask"][0] == 1
+        assert item["loss_mask"].tolist() == own["loss_mask"][0].tolist()
+        for key in ("labels", "position_ids"):
+            assert item[key].numpy()[learnt].tolist() == own[key][0, learnt].tolist()

@@ -7,6 +7,7 @@ from support.commands import jsonl, run, sentences
 from tokenizers import Tokenizer
 
 from feedline.corpus import blocks
+from feedline.order import best_fit
 
 
 @pytest.fixture(autouse=True)
@@ -14,6 +15,7 @@ def folder(tmp_path, monkeypatch):
     """Blocks are tiny, so that a few kilobytes cross every boundary that a terabyte would."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(blocks, "BLOCK_BYTES", small_blocks.BLOCK_BYTES)
+    monkeypatch.setattr(best_fit, "MAX_GROUP_TOKENS", small_blocks.GROUP_TOKENS)
     return tmp_path
 
 

@@ -41,10 +41,11 @@ def commands(prepare, corpus, tokenizer):
         ],
         "merge": ["merge", "part", "part"],
         "merge --shuffle": ["merge", "part", "part", "--shuffle", "--memory", "30K"],
+        "prepare --pack": ["prepare", corpus, "--tokenizer", tokenizer, "--pack", 64, "--shuffle"],
     }
 
 
-JOBS = ["shuffle", "prepare", "prepare --shuffle", "merge", "merge --shuffle"]
+JOBS = ["shuffle", "prepare", "prepare --shuffle", "merge", "merge --shuffle", "prepare --pack"]
 
 
 def unbroken(words):

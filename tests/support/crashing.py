@@ -11,6 +11,7 @@ import time
 from support.loopback import forking, rank_environment, rendezvous
 
 from feedline.corpus import blocks
+from feedline.order import best_fit
 
 _STEPS = ("pwrite", "replace", "unlink", "rmdir", "ftruncate")
 
@@ -31,7 +32,7 @@ def launch(words, ranks=1, kill_at=None, victim=0, after="*"):
                 [str(word).replace("{rank}", str(rank)) for word in words],
                 environment,
                 os.getcwd(),
-                blocks.BLOCK_BYTES,
+                (blocks.BLOCK_BYTES, best_fit.MAX_GROUP_TOKENS),
                 (kill_at, after) if rank == victim and kill_at is not None else None,
             )
             reader, writer = forking().Pipe(duplex=False)
@@ -52,14 +53,14 @@ def launch(words, ranks=1, kill_at=None, victim=0, after="*"):
     return statuses, [text.decode() for text in texts]
 
 
-def _main(output, words, environment, folder, block_bytes, kill):
+def _main(output, words, environment, folder, sizes, kill):
     from feedline import cli
     from feedline.jobs import journal
 
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)
-    blocks.BLOCK_BYTES = block_bytes
+    blocks.BLOCK_BYTES, best_fit.MAX_GROUP_TOKENS = sizes
     for descriptor in (1, 2):
         os.dup2(output.fileno(), descriptor)
     if kill:

@@ -1,6 +1,7 @@
 """Looking at a dataset: inspect and verify."""
 
 import json
+from itertools import groupby
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -75,9 +76,11 @@ def verify(prefix: Prefix, tokenizer: Tokenizer = None) -> None:
         checked.append("id range")
     if meta:
         checked.append("checksums")
+    if meta and meta.marks:
+        checked.append("marks")
     print_line(
-        f"{files.prefix} is OK: {files.documents:,} documents, {files.tokens:,} tokens. "
-        f"Checked: {', '.join(checked)}."
+        f"{files.prefix} is OK: {_document_count(files, meta):,} documents, "
+        f"{files.tokens:,} tokens. Checked: {', '.join(checked)}."
     )
     if not known:
         print_line("It records no tokenizer. To check the id range too, give --tokenizer.")
@@ -87,37 +90,63 @@ def _facts(files: "DatasetFiles", meta: "Meta | None") -> dict[str, Any]:
     import msgspec
 
     recorded = msgspec.to_builtins(meta.manifest) if meta else {}
-    return {
+    facts: dict[str, Any] = {
         "prefix": files.prefix,
-        "format": files.layout.format,
+        "format": "mmap" if files.is_marked else files.layout.format,
         "dtype": files.dtype.name,
-        "documents": files.documents,
+        "documents": _document_count(files, meta),
         "sequences": files.sequences,
         "tokens": files.tokens,
-        "fingerprint": files.fingerprint,
-    } | {key: recorded.get(key) for key in ("tokenizer", "command", "options", "records", "inputs")}
+        "fingerprint": recorded.get("fingerprint", files.fingerprint),
+    }
+    facts |= {key: recorded[key] for key in ("marks", "packing") if key in recorded}
+    history = ("tokenizer", "command", "options", "records", "inputs")
+    return facts | {key: recorded.get(key) for key in history}
+
+
+def _document_count(files: "DatasetFiles", meta: "Meta | None") -> int:
+    """The index of a packed dataset counts rows."""
+    return meta.manifest.documents if meta and meta.manifest.packing else files.documents
 
 
 def _document(
     files: "DatasetFiles", meta: "Meta | None", number: int, name: str | None
 ) -> dict[str, Any]:
     from feedline.tokenizing.reference import load_tokenizer
+    from feedline.tokens.marks import HAS_LOSS
+    from feedline.tokens.pieces import PackedDataset
     from feedline.tokens.reading import read_documents
 
-    if not 0 <= number < files.documents:
-        raise FeedlineError(f"{files.prefix} has {files.documents:,} documents, so no {number:,}.")
-    document = next(read_documents(files, meta, number, number + 1))
+    count = _document_count(files, meta)
+    if not 0 <= number < count:
+        raise FeedlineError(f"{files.prefix} has {count:,} documents, so no {number:,}.")
+    packed = PackedDataset(files, meta) if meta and meta.manifest.packing else None
+    if packed:
+        document = packed.read_document(number)
+    else:
+        document = next(read_documents(files, meta, number, number + 1))
     file, line = (meta and meta.origin(number)) or (None, None)
     name = name or (meta.tokenizer_path if meta and meta.manifest.tokenizer else None)
     ids = document.tokens.tolist()
-    return {
+    decode = load_tokenizer(name).decode if name else None
+    facts: dict[str, Any] = {
         "document": number,
         "file": file,
         "line": line,
         "lengths": document.lengths.tolist(),
         "ids": ids,
-        "text": load_tokenizer(name).decode(ids) if name else None,
+        "text": decode(ids) if decode else None,
     }
+    if packed:
+        facts["rows"] = [start // packed.row_length for start, _ in packed.spans_of(number)]
+    if document.marks is not None:
+        facts["loss"] = (document.marks & HAS_LOSS).tolist()
+        if decode and meta and meta.manifest.is_masked:
+            stretches = groupby(zip(facts["loss"], ids, strict=True), key=lambda pair: pair[0])
+            facts["loss_text"] = [
+                decode([token for _, token in pairs]) for has_loss, pairs in stretches if has_loss
+            ]
+    return facts
 
 
 def _shown(name: str, value: Any) -> str:

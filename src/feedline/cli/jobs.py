@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
+from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -13,7 +14,7 @@ from feedline.errors import FeedlineError
 if TYPE_CHECKING:
     from feedline.corpus.inputs import Input
     from feedline.jobs.executor import Executor
-    from feedline.tokens.meta import Manifest
+    from feedline.tokens.meta import Manifest, PackingInfo
 
 Workers = Annotated[
     int | None,
@@ -31,6 +32,22 @@ Prefix = Annotated[
     typer.Option(
         "--output", "-o", metavar="PREFIX", help="Write PREFIX.bin, PREFIX.idx and PREFIX.meta/."
     ),
+]
+
+
+class TooLongChoice(StrEnum):
+    split = "split"
+    cut = "cut"
+    drop = "drop"
+
+
+Pack = Annotated[
+    int | None,
+    typer.Option(min=2, max=1 << 24, metavar="L", help="Pack whole documents into rows of L."),
+]
+TooLong = Annotated[
+    TooLongChoice | None,
+    typer.Option(help="For a document longer than a row.  [default: split text, drop chats]"),
 ]
 
 _DROPPED = {
@@ -110,5 +127,24 @@ def show_dataset(executor: "Executor", prefix: str, manifest: "Manifest") -> Non
             print_line(f"The bad records are listed in {prefix}.meta/skipped.jsonl.")
     print_line(
         f"Wrote {prefix}: {manifest.documents:,} documents, {manifest.sequences:,} "
-        f"sequences, {manifest.tokens:,} tokens ({manifest.dtype})."
+        f"{'rows' if manifest.packing else 'sequences'}, {manifest.tokens:,} tokens "
+        f"({manifest.dtype})."
+    )
+    if manifest.packing:
+        _show_packing(manifest.packing, manifest.tokens)
+    if manifest.marks and manifest.marks.masked:
+        loss_tokens = manifest.marks.loss_tokens
+        print_line(
+            f"{loss_tokens:,} tokens have loss ({loss_tokens / max(manifest.tokens, 1):.1%}). "
+            "Megatron's own loader knows no masks: feed it through Loader.as_megatron."
+        )
+
+
+def _show_packing(packing: "PackingInfo", tokens: int) -> None:
+    fill = 1 - packing.padding_tokens / tokens
+    lost = f" (losing {packing.cut_tokens:,} tokens)" if packing.cut_documents else ""
+    print_line(
+        f"The rows of {packing.row_length:,} are {fill:.2%} full. Documents that were too long: "
+        f"{packing.split_documents:,} split, {packing.cut_documents:,} cut{lost}, "
+        f"{packing.dropped_documents:,} dropped."
     )

@@ -81,7 +81,9 @@ def _print_plan(summary: "RunPlan") -> None:
     else:
         print_line(f"{summary.steps:,} steps of {summary.batch_size:,} samples")
     print_line()
-    table = [("source", "size (samples)", "share", "samples drawn", "tokens drawn", "epochs")]
+    table: list[tuple[str, ...]] = [
+        ("source", "size (samples)", "share", "samples drawn", "tokens drawn", "epochs")
+    ]
     for source in summary.sources:
         table.append(
             (
@@ -93,6 +95,10 @@ def _print_plan(summary: "RunPlan") -> None:
                 f"{source.epochs:,.2f}",
             )
         )
+    counts = [source.loss_tokens for source in summary.sources]
+    if any(count is not None for count in counts):
+        column = ["tokens with loss", *("-" if n is None else f"{n:,}" for n in counts)]
+        table = [(*row[:-1], cell, row[-1]) for row, cell in zip(table, column, strict=True)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for name, *numbers in table:
         print_line("  ".join([name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:])]))

@@ -79,6 +79,8 @@ def prepare(
     on_error: Annotated[
         OnError, typer.Option(help="Stop at a bad record, or drop and list it.")
     ] = OnError.fail,
+    pack: jobs.Pack = None,
+    too_long: jobs.TooLong = None,
     max_record_size: jobs.RecordSize = "256M",
     engine: Annotated[
         EngineChoice, typer.Option(help="Both give the same ids; the reference is slower.")
@@ -96,6 +98,7 @@ def prepare(
     """
     with jobs.executor_of(workers, memory, scratch, overwrite) as executor:
         from feedline.corpus.blocks import open_corpus
+        from feedline.preparing.pack_options import PackOptions
         from feedline.preparing.prepare import prepare as run
         from feedline.preparing.prepare_options import PrepareOptions, plan_preparation
         from feedline.tokens.writer import output_prefix
@@ -103,6 +106,7 @@ def prepare(
         prefix = output_prefix(output)
         if key is None:
             key = "messages" if chat else "text"
+        packing = PackOptions.of(pack, too_long)
         options = PrepareOptions(
             key=key,
             shuffle=shuffle,
@@ -121,8 +125,8 @@ def prepare(
         corpus = open_corpus(entries, options.max_record_bytes, None if chat else key)
         _note_idle_seed(executor.report, seed, shuffle)
         plan = plan_preparation(executor, tokenizer, engine, options)
-        manifest = run(executor, corpus, prefix, plan)
-        if count and manifest.documents < count:
+        manifest = run(executor, corpus, prefix, plan.packed(packing))
+        if count and manifest.documents + manifest.records.get("too_long", 0) < count:
             executor.report.say(f"The input has fewer documents than --count {count}.")
         jobs.show_dataset(executor, prefix, manifest)
 
@@ -205,12 +209,14 @@ def merge(
     output: jobs.Prefix,
     shuffle: Shuffle = False,
     seed: Seed = 0,
+    pack: jobs.Pack = None,
+    too_long: jobs.TooLong = None,
     workers: jobs.Workers = None,
     memory: jobs.Memory = "4G",
     scratch: jobs.Scratch = None,
     overwrite: jobs.Overwrite = False,
 ) -> None:
-    """Join datasets into one, end to end or shuffled.
+    """Join datasets into one, end to end or shuffled, or pack them anew.
 
     \b
     Example:
@@ -218,12 +224,14 @@ def merge(
     """
     with jobs.executor_of(workers, memory, scratch, overwrite) as executor:
         from feedline.preparing.merge import merge as run
+        from feedline.preparing.pack_options import PackOptions
         from feedline.tokens.writer import output_prefix
 
         prefix = output_prefix(output)
         jobs.check_same_inputs(executor, inputs)
         _note_idle_seed(executor.report, seed, shuffle)
-        manifest = run(executor, inputs, prefix, seed if shuffle else None)
+        packing = PackOptions.of(pack, too_long)
+        manifest = run(executor, inputs, prefix, seed if shuffle else None, packing)
         jobs.show_dataset(executor, prefix, manifest)
 
 

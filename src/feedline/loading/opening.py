@@ -6,14 +6,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from feedline import storage
 from feedline.corpus.input_warnings import warn_of_links
-from feedline.errors import FeedlineError
-from feedline.loading.objectives.causal import Causal
+from feedline.errors import FeedlineError, warn
+from feedline.loading.marked_sources import check_marked_source, loss_share, warn_of_split_documents
+from feedline.loading.objectives.causal import Causal, MarkedCausal
 from feedline.loading.objectives.protocol import Objective
 from feedline.loading.objectives.seq2seq import Seq2seq
 from feedline.loading.objectives.span_corruption import SpanCorruptionObjective
 from feedline.loading.objectives.vocabulary import plain_vocabulary
+from feedline.loading.samples.marked_windows import MarkedWindows
 from feedline.loading.samples.protocol import Samples
 from feedline.loading.samples.token_streams import MegatronStream
 from feedline.loading.samples.windows import Part, Windows
@@ -43,6 +47,7 @@ class OpenSplit:
     samples: Samples
     objective: Objective
     tokenizer: TokenizerChoice
+    loss_shares: Sequence[float] = ()  # of each source's tokens, if any source has marks
 
     def identities(self) -> dict[str, SourceIdentity]:
         identities = {}
@@ -85,6 +90,7 @@ class _Opened(NamedTuple):
     samples: Samples
     objective: Objective
     tokenizer: TokenizerChoice
+    loss_shares: Sequence[float] = ()
 
 
 def open_split(
@@ -104,7 +110,7 @@ def open_split(
         opened = _open_text_pairs(recipe, table, list(sources.values()), patterns)
     else:
         opened = _open_windows(recipe, table, list(sources), patterns)
-    split = OpenSplit(name, table, sources, opened.samples, opened.objective, opened.tokenizer)
+    split = OpenSplit(name, table, sources, *opened)
     _check_not_empty(recipe, split)
     return split
 
@@ -145,29 +151,62 @@ def _open_windows(
     recipe: Recipe, table: DataTable, names: list[str], patterns: list[list[_Selection]]
 ) -> _Opened:
     sources, metas = _open_parts(recipe, patterns)
-    tokenizer = TokenizerChoice(recipe, table, metas)
+    for name, of_source in zip(names, metas, strict=True):
+        check_marked_source(recipe, table, name, of_source)
+    tokenizer = TokenizerChoice(recipe, table, [meta for own in metas for meta in own if meta])
     has_files = any(sources)  # without any, the split is refused, and no tokenizer is needed
     if table.objective == "span_corruption" and has_files:
         vocabulary = plain_vocabulary(tokenizer.load(), tokenizer.find_eod_id())
         corruption = SpanCorruptionObjective(vocabulary, table, names)
         windows = Windows(sources, corruption.raw_length, stride=corruption.raw_length)
         return _Opened(windows, corruption, tokenizer)
-    marks_documents = table.eod_mask_loss or table.reset_position_ids or table.cu_seqlens
-    causal = Causal(
-        seq_length=table.seq_length,
-        eod_id=tokenizer.eod_id() if marks_documents and has_files else None,
-        eod_mask_loss=table.eod_mask_loss,
-        reset_position_ids=table.reset_position_ids,
-        cu_seqlens=table.cu_seqlens,
+    return _open_causal(recipe, table, sources, metas, tokenizer)
+
+
+def _open_causal(
+    recipe: Recipe,
+    table: DataTable,
+    sources: list[list[Part]],
+    metas: list[list[Meta | None]],
+    tokenizer: TokenizerChoice,
+) -> _Opened:
+    is_plain = [not any(meta and meta.marks for meta in own) for own in metas]
+    needs_bounds = table.eod_mask_loss or table.reset_position_ids or table.cu_seqlens
+    uses_index = table.documents == "index"
+    if uses_index and not needs_bounds and any(is_plain):
+        warn(
+            f'{recipe.name}: documents = "index" only says where the bounds of documents come '
+            "from. To use them, set eod_mask_loss, reset_position_ids or cu_seqlens."
+        )
+    eod_ids = None
+    if needs_bounds and not uses_index:
+        eod_ids = np.full(len(sources), -1)
+        for number, own in enumerate(metas):
+            if own and is_plain[number]:
+                eod_ids[number] = tokenizer.eod_id([meta for meta in own if meta])
+    options: dict[str, Any] = {
+        "seq_length": table.seq_length,
+        "eod_ids": eod_ids,
+        "eod_mask_loss": table.eod_mask_loss,
+        "reset_position_ids": table.reset_position_ids,
+        "cu_seqlens": table.cu_seqlens,
+    }
+    reads_marks = [not plain or (uses_index and needs_bounds) for plain in is_plain]
+    if not any(reads_marks):
+        windows = Windows(sources, table.seq_length + 1, stride=table.seq_length)
+        return _Opened(windows, Causal(**options), tokenizer)
+    return _Opened(
+        samples=MarkedWindows(sources, table.seq_length, reads_marks),
+        objective=MarkedCausal(**options, is_plain=np.array(is_plain)),
+        tokenizer=tokenizer,
+        loss_shares=() if all(is_plain) else list(map(loss_share, sources, metas)),
     )
-    windows = Windows(sources, table.seq_length + 1, stride=table.seq_length)
-    return _Opened(windows, causal, tokenizer)
 
 
 def _open_parts(
     recipe: Recipe, patterns: list[list[_Selection]]
-) -> tuple[list[list[Part]], list[Meta]]:
-    """Each source's parts, and every `P.meta/`. What several sources name is opened once."""
+) -> tuple[list[list[Part]], list[list[Meta | None]]]:
+    """Each source's parts, and the `P.meta/` of each. What several sources name is opened once."""
     globs = list(dict.fromkeys(pattern.path for source in patterns for pattern in source))
     threads = _threads(map(recipe.resolve, globs), _DATASETS_OPENED_AT_ONCE)
     found = map_all(partial(find_datasets, base=recipe.folder), globs, threads)
@@ -178,7 +217,7 @@ def _open_parts(
 
     def open_part(dataset: _Selection) -> tuple[Part, Meta | None]:
         files, start, stop = open_split_range(dataset.path, dataset.low, dataset.high)
-        meta = open_meta(files) if may_have_meta[dataset.path] else None
+        meta = open_meta(files) if may_have_meta[dataset.path] or files.is_marked else None
         return Part(MegatronStream(files, meta), start, stop), meta
 
     datasets = [
@@ -188,7 +227,9 @@ def _open_parts(
     distinct = list(dict.fromkeys(dataset for source in datasets for dataset in source))
     opened = dict(zip(distinct, map_all(open_part, distinct, threads), strict=True))
     parts = [[opened[dataset][0] for dataset in source] for source in datasets]
-    return parts, [meta for _, meta in opened.values() if meta]
+    divided = [meta for (_, low, high), (_, meta) in opened.items() if meta and high - low < 1]
+    warn_of_split_documents(divided)
+    return parts, [[opened[dataset][1] for dataset in source] for source in datasets]
 
 
 def _open_text_pairs(

@@ -108,9 +108,11 @@ class TokenizerChoice:
             tokenizer = tokenizer.without_declared_tokens()
         self._loaded = tokenizer
 
-    def find_eod_id(self) -> int | None:
-        """The end token that the recipe or the datasets state."""
-        stated = {info.eod_id: meta.prefix for meta, info in self._recorded}
+    def find_eod_id(self, metas: Sequence[Meta] | None = None) -> int | None:
+        """The end token that the recipe or these datasets state; by default, all plain ones."""
+        if metas is None:
+            metas = [meta for meta, _ in self._recorded if not meta.marks]
+        stated = {info.eod_id: meta.prefix for meta in metas if (info := meta.manifest.tokenizer)}
         stated[self._table.eod_id] = "eod_id in [data]"
         stated.pop(None, None)
         if len(stated) > 1:
@@ -118,15 +120,21 @@ class TokenizerChoice:
             raise FeedlineError(f"{self._recipe.name}: the end tokens differ: {found}.")
         return next(iter(stated), None)
 
-    def eod_id(self) -> int:
-        """The stated end token, or else that of the tokenizer that the recipe names."""
-        eod_id = self.find_eod_id()
+    def eod_id(self, metas: Sequence[Meta]) -> int:
+        """The end token of a source with these datasets.
+
+        If it states none, that of the other sources serves, or else that of the named tokenizer.
+        """
+        eod_id = self.find_eod_id(metas)
+        if eod_id is None:
+            eod_id = self.find_eod_id()
         if eod_id is None and self._table.tokenizer:
             eod_id = self.load().eos_id
         if eod_id is None:
             raise FeedlineError(
                 f"{self._recipe.name}: eod_mask_loss, reset_position_ids and cu_seqlens need the "
-                "end token, which the datasets do not record. Set eod_id or tokenizer in [data]."
+                "end token, which the datasets do not record. Set eod_id or tokenizer in [data], "
+                'or documents = "index" to take the bounds from the .idx.'
             )
         return eod_id
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -33,6 +33,8 @@ from feedline.tokens.meta import (
     ORIGINS,
     Manifest,
     MarksInfo,
+    MetaTable,
+    PackingInfo,
     fingerprint_of,
 )
 from feedline.tokens.writer import dataset_moves
@@ -42,8 +44,8 @@ _MAX_SPAN_BYTES = 32 << 20
 _Write = Callable[[str, int, NDArray[Any]], None]  # an array, to a file at an offset
 
 
-@dataclass(frozen=True)
-class DocumentRanges:
+@dataclass(frozen=True, kw_only=True)
+class _Ranges:
     """A dataset that is yet to be written, as numbered ranges of documents.
 
     Any worker can read any span of ranges, and knows where it belongs. A range gets one checksum.
@@ -55,15 +57,35 @@ class DocumentRanges:
     range_bytes: NDArray[np.int64]  # roughly
     span_bytes: int  # what one task should take
     start_of: Callable[[int], Position]  # a range
-    read: Callable[[range], Iterable[Documents]]  # a span of ranges
     # The ranges whose tokens are in the .bin already, with their checksums. `read` omits them.
     in_place: Mapping[int, int] = field(default_factory=dict)
     marked: bool = False  # whether the documents come with marks
     masked: bool = False  # whether those hold a loss mask, and not only the documents' bounds
 
 
+@dataclass(frozen=True, kw_only=True)
+class DocumentRanges(_Ranges):
+    read: Callable[[range], Iterable[Documents]]  # a span of ranges
+    read_lengths: Callable[[range], Iterable[NDArray[np.int64]]]  # only each document's, quickly
+
+
+class TableEntries(NamedTuple):
+    table: MetaTable
+    first: int  # the number of the first entry
+    entries: NDArray[Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackedRanges(_Ranges):
+    """Its documents are rows. What is known of the true documents comes as entries of tables."""
+
+    read: Callable[[range], Iterable[Documents | TableEntries]]
+    tables: Mapping[MetaTable, int]  # with their numbers of entries
+    info: PackingInfo
+
+
 class Assembly:
-    def __init__(self, job: Job, ranges: DocumentRanges) -> None:
+    def __init__(self, job: Job, ranges: DocumentRanges | PackedRanges) -> None:
         self._job = job
         self._ranges = ranges
         total = ranges.total
@@ -72,16 +94,17 @@ class Assembly:
         self._meta_folder = self._prefix + ".meta"
         self._bin = self._prefix + ".bin"
         self._idx = self._prefix + ".idx"
-        self._origins = os.path.join(self._meta_folder, ORIGINS.name)
-        self._checksums = os.path.join(self._meta_folder, CHECKSUMS.name)
+        self._tables = {ORIGINS: total.documents, CHECKSUMS: len(ranges.ends)}
+        if isinstance(ranges, PackedRanges):
+            self._tables.update(ranges.tables)
         self._marks = os.path.join(self._meta_folder, MARKS)
         self._written_marks: list[WrittenMarks] = []
         self._sizes = {
             self._bin: total.tokens * ranges.dtype.itemsize,
             self._idx: (self._layout.modes or self._layout.boundaries).end,
-            self._origins: ORIGINS.at(total.documents),
-            self._checksums: CHECKSUMS.at(len(ranges.ends)),
         }
+        for table, entries in self._tables.items():
+            self._sizes[self._path_of(table)] = table.at(entries)
         if ranges.marked:
             self._sizes[self._marks] = marks_file_bytes(total.tokens)
 
@@ -108,11 +131,8 @@ class Assembly:
         return manifest
 
     def _complete(self, manifest: Manifest, add_files: Callable[[str], None]) -> Manifest:
-        headers = {
-            self._idx: self._layout.header,
-            self._origins: ORIGINS.header,
-            self._checksums: CHECKSUMS.header,
-        }
+        headers = {self._path_of(table): table.header for table in self._tables}
+        headers[self._idx] = self._layout.header
         for path, header in headers.items():
             with local.writing(path) as descriptor:
                 local.write_at(descriptor, 0, header)
@@ -123,12 +143,16 @@ class Assembly:
             marks = open_marks(self._meta_folder, self._ranges.total.tokens)
             info = MarksInfo(masked=self._ranges.masked, loss_tokens=loss_tokens)
             manifest = msgspec.structs.replace(manifest, version=MARKED_VERSION, marks=info)
+        if isinstance(self._ranges, PackedRanges):
+            manifest = msgspec.structs.replace(manifest, packing=self._ranges.info)
         manifest = msgspec.structs.replace(
             manifest,
             fingerprint=fingerprint_of(open_dataset_files(self._prefix), marks),
             dtype=self._ranges.dtype.name,
             checksums=len(self._ranges.ends),
-            **self._ranges.total._asdict(),
+            documents=self._tables[ORIGINS],
+            sequences=self._ranges.total.sequences,
+            tokens=self._ranges.total.tokens,
         )
         text = msgspec.json.format(msgspec.json.encode(manifest)) + b"\n"
         storage.write_bytes(os.path.join(self._meta_folder, MANIFEST), text)
@@ -144,6 +168,9 @@ class Assembly:
         with _writing(self._sizes) as write:
             marks_writer = MarksWriter(partial(write, self._marks), position.tokens)
             for documents in ranges.read(span):
+                if isinstance(documents, TableEntries):
+                    self._write_entries(write, documents)
+                    continue
                 hasher.feed(documents)
                 self._write_documents(write, documents, position)
                 if ranges.marked:
@@ -157,9 +184,15 @@ class Assembly:
             for number in span:
                 if number in ranges.in_place:
                     hasher.checksums["tokens"][number - span.start] = ranges.in_place[number]
-            write(self._checksums, CHECKSUMS.at(span.start), hasher.checksums)
+            self._write_entries(write, TableEntries(CHECKSUMS, span.start, hasher.checksums))
             if ranges.marked:
                 yield marks_writer.finish()
+
+    def _path_of(self, table: MetaTable) -> str:
+        return os.path.join(self._meta_folder, table.name)
+
+    def _write_entries(self, write: _Write, part: TableEntries) -> None:
+        write(self._path_of(part.table), part.table.at(part.first), part.entries)
 
     def _write_documents(self, write: _Write, documents: Documents, at: Position) -> None:
         layout = self._layout
@@ -170,7 +203,7 @@ class Assembly:
         write(self._idx, layout.lengths.at(at.sequences), documents.lengths)
         write(self._idx, layout.starts.at(at.sequences), starts)
         write(self._idx, layout.boundaries.at(at.documents + 1), boundaries)
-        write(self._origins, ORIGINS.at(at.documents), documents.origins)
+        self._write_entries(write, TableEntries(ORIGINS, at.documents, documents.origins))
         if layout.modes:
             modes = np.full(len(documents.lengths), MARKED_MODE, np.int8)
             write(self._idx, layout.modes.at(at.sequences), modes)

@@ -1,6 +1,7 @@
 """Documents that are already tokens, put into the order of their keys."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,6 +52,13 @@ def sort_documents(
             wanted -= len(documents)
             yield documents
 
+    def read_lengths(span: range) -> Iterator[NDArray[np.int64]]:
+        wanted = kept - int(first_documents[span.start])
+        for items in replace(scattered.sorter, rows_only=True).in_order(scattered.spills, span):
+            lengths = form.document_lengths(items)[:wanted]
+            wanted -= len(lengths)
+            yield lengths
+
     return DocumentRanges(
         dtype=ranges.dtype,
         total=form.position(kept, kept_bytes),
@@ -59,6 +67,7 @@ def sort_documents(
         span_bytes=scattered.span_cost(int(costs.sum())),
         start_of=lambda bucket: form.position(int(first_documents[bucket]), bytes_before[bucket]),
         read=read,
+        read_lengths=read_lengths,
         marked=ranges.marked,
         masked=ranges.masked,
     )
@@ -106,6 +115,12 @@ class _ItemForm:
         for number, column in enumerate(self._columns):
             rows["sizes"][:, number] = np.diff(starts[column.unit]) * column.dtype.itemsize
         return Items(rows, [as_bytes(documents.array(column)) for column in self._columns])
+
+    def document_lengths(self, items: Items) -> NDArray[np.int64]:
+        """From the rows alone."""
+        number = [column.name for column in self._columns].index("tokens")
+        token_bytes: NDArray[np.int64] = items.rows["sizes"][:, number]
+        return token_bytes // self._columns[number].dtype.itemsize
 
     def to_documents(self, items: Items) -> Documents:
         arrays = {column.name: items.rows[column.name] for column in self._fields}

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline import storage
 from feedline.arrays import offsets_of
@@ -15,35 +16,64 @@ from feedline.jobs.job import Job, identity_of, open_job
 from feedline.order.corpus import record_keys
 from feedline.preparing.assembly import Assembly, DocumentRanges, span_bytes
 from feedline.preparing.merge_inputs import MergeInput, open_merge_inputs
+from feedline.preparing.pack_options import PackOptions
+from feedline.preparing.packing import pack_documents, packed_records
 from feedline.reporting import Reporter
 from feedline.tokens.documents import Documents, Position
-from feedline.tokens.meta import NO_INPUT, SKIPPED, TOKENIZER, Manifest, Meta, agreed_tokenizer
-from feedline.tokens.reading import position_of
+from feedline.tokens.meta import (
+    CHAT_TEMPLATE,
+    NO_INPUT,
+    SKIPPED,
+    TOKENIZER,
+    Manifest,
+    Meta,
+    agreed_tokenizer,
+)
 
 
-def merge(executor: Executor, names: Sequence[str], prefix: str, seed: int | None) -> Manifest:
-    """With a `seed`, the documents are shuffled."""
+def merge(
+    executor: Executor,
+    names: Sequence[str],
+    prefix: str,
+    seed: int | None,
+    pack: PackOptions | None = None,
+) -> Manifest:
+    """With a `seed`, the documents are shuffled. Datasets that are all packed alike stay packed."""
     inputs = executor.on_rank_zero(lambda: open_merge_inputs(names, prefix))
     metas = [entry.meta for entry in inputs if entry.meta]
-    tokenizer_holder = _tokenizer_holder(inputs, executor.report)
+    packing = pack or _common_packing(inputs, executor.report)
+    masked = any(meta.manifest.is_masked for meta in metas)
+    has_marks = packing is not None or any(meta.marks for meta in metas)
+    tokenizer_holder = _tokenizer_holder(inputs, has_marks, executor.report)
+    tokenizer = tokenizer_holder.manifest.tokenizer if tokenizer_holder else None
     _note_unlisted_sequences(inputs, executor.report)
     blobs = [blob for entry in inputs for blob in (entry.files.idx, entry.files.bin)]
-    identity = ("merge", identity_of(blobs), [meta.manifest for meta in metas], seed)
+    identity = ("merge", identity_of(blobs), [meta.manifest for meta in metas], seed, pack)
     with open_job(executor, prefix, [prefix + ".idx"], identity) as job:
-        joined = _Joined(inputs)
+        # Packing makes the marks anew, and so needs the old ones only for their loss mask.
+        joined = _Joined(inputs, marked=masked if packing else has_marks, masked=masked)
         ranges = joined.ranges(executor)
         size = int(ranges.range_bytes.sum())
-        job.check_space(output_bytes=size, scratch_bytes=0 if seed is None else size)
+        job.check_space(output_bytes=0 if pack else size, scratch_bytes=0 if seed is None else size)
         if seed is not None and ranges.total.documents:
             ranges = _shuffled(job, joined, ranges, seed)
-        assembly = Assembly(job, ranges)
+        records = _summed_records(inputs)
+        packed = None
+        if packing:
+            # The same groups give the same rows.
+            starts = joined.range_starts() if pack is None and seed is None else None
+            pad_id = tokenizer.eod_id if tokenizer else None
+            packed = pack_documents(job, ranges, packing, pad_id, starts)
+            records = packed_records(records, ranges, packed)
+        assembly = Assembly(job, packed or ranges)
         assembly.write()
-        datasets = [{"prefix": e.files.prefix, "documents": e.files.documents} for e in inputs]
+        datasets = [{"prefix": e.files.prefix, "documents": e.size.documents} for e in inputs]
+        options = {"shuffle": seed is not None, "seed": seed, "datasets": datasets}
         manifest = Manifest(
             command="merge",
-            options={"shuffle": seed is not None, "seed": seed, "datasets": datasets},
-            records=_summed_records(inputs),
-            tokenizer=tokenizer_holder.manifest.tokenizer if tokenizer_holder else None,
+            options=options | (pack.recorded() if pack else {}),
+            records=records,
+            tokenizer=tokenizer,
             inputs=[entry for meta in metas for entry in meta.manifest.inputs],
         )
         return assembly.publish(manifest, lambda to: _carry_files(tokenizer_holder, metas, to))
@@ -52,8 +82,10 @@ def merge(executor: Executor, names: Sequence[str], prefix: str, seed: int | Non
 class _Joined:
     """The ranges of all datasets, numbered in a row."""
 
-    def __init__(self, datasets: list[MergeInput]) -> None:
+    def __init__(self, datasets: list[MergeInput], marked: bool, masked: bool) -> None:
         self._datasets = datasets
+        self._marked = marked
+        self._masked = masked
         self._dtype = np.result_type(*{dataset.files.dtype for dataset in datasets})
         # For each dataset, and then for the end: where it begins in the result, the number of its
         # first range, and the number of its first input file among all origins.
@@ -61,10 +93,8 @@ class _Joined:
         self._first_ranges = offsets_of(np.array([len(dataset.ends) for dataset in datasets]))
         self._first_inputs = [0]
         for dataset in datasets:
-            files = dataset.files
-            size = Position(files.documents, files.sequences, files.tokens)
             input_files = len(dataset.meta.manifest.inputs) if dataset.meta else 0
-            self._starts.append(self._starts[-1].plus(size))
+            self._starts.append(self._starts[-1].plus(dataset.size))
             self._first_inputs.append(self._first_inputs[-1] + input_files)
 
     def ranges(self, executor: Executor) -> DocumentRanges:
@@ -75,7 +105,7 @@ class _Joined:
             ends.append(start.documents + dataset.ends)
             # The dataset's bytes are shared out by documents, which spares reading its index.
             size = files.tokens * self._dtype.itemsize + files.idx.size
-            reached = (dataset.ends / max(files.documents, 1) * size).astype(np.int64)
+            reached = (dataset.ends / max(dataset.size.documents, 1) * size).astype(np.int64)
             sizes.append(np.diff(reached, prepend=0))
         range_bytes = np.concatenate(sizes)
         return DocumentRanges(
@@ -86,22 +116,45 @@ class _Joined:
             span_bytes=span_bytes(executor, int(range_bytes.sum())),
             start_of=self._start_of,
             read=lambda span: (documents for _, _, documents in self.read_numbered(span)),
+            read_lengths=self._read_lengths,
+            marked=self._marked,
+            masked=self._masked,
         )
+
+    def range_starts(self) -> NDArray[np.int64]:
+        """In tokens."""
+        return np.array([self._start_of(number).tokens for number in range(self._first_ranges[-1])])
 
     def read_numbered(self, span: range) -> Iterator[tuple[int, int, Documents]]:
         """Batches of documents, each with its dataset's number and its first one's number there."""
-        start = span.start
-        while start < span.stop:
-            number, first = self._locate(start)
+        for number, own_span in self._own_spans(span):
             dataset = self._datasets[number]
-            own_span = range(first, min(first + span.stop - start, len(dataset.ends)))
-            document = dataset.first_document(first)
-            for documents in dataset.read(own_span):
+            document = dataset.first_document(own_span.start)
+            for batch in dataset.read(own_span):
+                documents = self._with_wanted_marks(batch)
                 origins = documents.origins.copy()
                 origins["input"][origins["input"] != NO_INPUT] += self._first_inputs[number]
                 tokens = documents.tokens.astype(self._dtype, casting="safe", copy=False)
                 yield number, document, replace(documents, tokens=tokens, origins=origins)
                 document += len(documents)
+
+    def _with_wanted_marks(self, documents: Documents) -> Documents:
+        if not self._marked:
+            return replace(documents, marks=None)
+        return documents.marked() if documents.marks is None else documents
+
+    def _read_lengths(self, span: range) -> Iterator[NDArray[np.int64]]:
+        for number, own_span in self._own_spans(span):
+            yield from self._datasets[number].read_lengths(own_span)
+
+    def _own_spans(self, span: range) -> Iterator[tuple[int, range]]:
+        """The numbers of the datasets that hold these ranges, with the ranges' numbers there."""
+        start = span.start
+        while start < span.stop:
+            number, first = self._locate(start)
+            own_ranges = len(self._datasets[number].ends)
+            own_span = range(first, min(first + span.stop - start, own_ranges))
+            yield number, own_span
             start += len(own_span)
 
     def _locate(self, range_number: int) -> tuple[int, int]:
@@ -111,9 +164,7 @@ class _Joined:
 
     def _start_of(self, range_number: int) -> Position:
         number, own_range = self._locate(range_number)
-        dataset = self._datasets[number]
-        inside = position_of(dataset.files, dataset.first_document(own_range))
-        return self._starts[number].plus(inside)
+        return self._starts[number].plus(self._datasets[number].start_of(own_range))
 
 
 def _shuffled(job: Job, joined: _Joined, ranges: DocumentRanges, seed: int) -> DocumentRanges:
@@ -127,8 +178,24 @@ def _shuffled(job: Job, joined: _Joined, ranges: DocumentRanges, seed: int) -> D
     return sort_documents(job, ranges, read_keyed)
 
 
-def _tokenizer_holder(inputs: list[MergeInput], report: Reporter) -> Meta | None:
-    """The `P.meta/` of one dataset, if all record their tokenizer. They must all agree."""
+def _common_packing(inputs: list[MergeInput], report: Reporter) -> PackOptions | None:
+    """How to pack where --pack is not given."""
+    row_lengths = {entry.packed.row_length if entry.packed else None for entry in inputs}
+    if len(row_lengths) > 1:
+        report.say(
+            "The datasets are not all packed at one length, so the result is not packed: its "
+            "documents stand end to end. To have rows, give --pack L."
+        )
+        return None
+    [row_length] = row_lengths
+    return PackOptions(row_length, "split") if row_length else None
+
+
+def _tokenizer_holder(inputs: list[MergeInput], has_marks: bool, report: Reporter) -> Meta | None:
+    """The `P.meta/` of one dataset, if all record their tokenizer. They must all agree.
+
+    So must their end tokens, unless the result has marks to show where its documents end.
+    """
     known = [
         (entry.meta, entry.meta.manifest.tokenizer)
         for entry in inputs
@@ -140,7 +207,7 @@ def _tokenizer_holder(inputs: list[MergeInput], report: Reporter) -> Meta | None
     agreed = agreed_tokenizer({meta.prefix: info for meta, info in known})
     for meta, other in known[1:]:
         tokenizers_differ = agreed is None and other.digest != first.digest
-        if tokenizers_differ or other.eod_id != first.eod_id:
+        if tokenizers_differ or (other.eod_id != first.eod_id and not has_marks):
             what = "tokenizers" if tokenizers_differ else "end tokens"
             raise FeedlineError(
                 f"The datasets have different {what}: {first_meta.prefix} has {first}, and "
@@ -175,7 +242,11 @@ def _summed_records(inputs: list[MergeInput]) -> dict[str, int]:
 
 
 def _carry_files(tokenizer_holder: Meta | None, metas: list[Meta], folder: str) -> None:
-    """The tokenizer, and the lists of skipped records end to end."""
+    """The tokenizer, the chat template if there is just one, and the lists of skipped records."""
+    paths = [storage.join(m.folder, CHAT_TEMPLATE) for m in metas if m.manifest.is_masked]
+    templates = {storage.read_bytes(path) for path in paths if storage.exists(path)}
+    if len(templates) == 1:
+        storage.write_bytes(os.path.join(folder, CHAT_TEMPLATE), templates.pop())
     if tokenizer_holder:
         storage.copy_folder(tokenizer_holder.tokenizer_path, os.path.join(folder, TOKENIZER))
     paths = [storage.join(m.folder, SKIPPED) for m in metas if m.manifest.records.get("bad")]

@@ -25,6 +25,8 @@ from feedline.preparing.assembly import (
     span_bytes,
     staged_prefix,
 )
+from feedline.preparing.pack_options import PackOptions
+from feedline.preparing.packing import pack_documents, packed_records
 from feedline.preparing.segments import NumberedSegment, Segment, SegmentStore, number_segments
 from feedline.preparing.tokenize import Tokenizing, tokenize
 from feedline.reporting import Reporter
@@ -60,6 +62,14 @@ class Preparation:
     meta_files: Mapping[str, bytes] = field(default_factory=dict)  # for `P.meta/`, by name
     # What to say of the records that the encoder has noted, by reason. Each may use {count}.
     notes: Mapping[str, str] = field(default_factory=dict)
+    pack: PackOptions | None = None
+
+    def packed(self, pack: PackOptions | None) -> "Preparation":
+        if pack is None:
+            return self
+        if pack.too_long is None:
+            pack = replace(pack, too_long="drop" if self.tokenizing.masked else "split")
+        return replace(self, pack=pack, options=self.options | pack.recorded())
 
 
 def prepare(executor: Executor, corpus: Corpus, prefix: str, plan: Preparation) -> Manifest:
@@ -84,12 +94,17 @@ def prepare(executor: Executor, corpus: Corpus, prefix: str, plan: Preparation) 
         ranges = _in_input_order(executor, numbered, store)
         if plan.sort_keys:
             ranges = _in_key_order(job, corpus, plan, ranges, numbered, store)
-        assembly = Assembly(job, ranges)
+        records = _record_counts(segments, kept=ranges.total.documents)
+        packed = None
+        if plan.pack:
+            packed = pack_documents(job, ranges, plan.pack, _pad_id(plan))
+            records = packed_records(records, ranges, packed)
+        assembly = Assembly(job, packed or ranges)
         assembly.write()
         manifest = Manifest(
             command=plan.command,
             options=plan.options,
-            records=_record_counts(segments, kept=ranges.total.documents),
+            records=records,
             tokenizer=_tokenizer_info(plan),
             inputs=[InputInfo(entry.path, entry.blob.size) for entry in corpus.inputs],
         )
@@ -123,9 +138,15 @@ def _identity(corpus: Corpus, plan: Preparation) -> object:
 
 def _can_write_in_place(executor: Executor, corpus: Corpus, plan: Preparation) -> bool:
     """Whether all blocks' tokens go into the `.bin` in input order, and one rank sees them all."""
-    if plan.sort_keys or plan.count or executor.group.size > 1:
+    if plan.sort_keys or plan.count or plan.pack or executor.group.size > 1:
         return False
     return all(entry.kind == "plain" for entry in corpus.inputs)
+
+
+def _pad_id(plan: Preparation) -> int | None:
+    if plan.eod_id is None and plan.reference:
+        return plan.reference.eos_id
+    return plan.eod_id
 
 
 def _tokenizer_info(plan: Preparation) -> TokenizerInfo | None:
@@ -183,6 +204,11 @@ def _in_input_order(
             documents, _ = store.read(entry.segment, entry.lines_before)
             yield documents
 
+    def read_lengths(span: range) -> Iterator[NDArray[np.int64]]:
+        for entry in filled[span.start : span.stop]:
+            documents, _ = store.read(entry.segment, with_tokens=False)
+            yield documents.document_lengths
+
     return DocumentRanges(
         dtype=store.dtype,
         total=Position(*starts[-1].tolist()),
@@ -191,6 +217,7 @@ def _in_input_order(
         span_bytes=span_bytes(executor, int(range_bytes.sum())),
         start_of=lambda number: Position(*starts[number].tolist()),
         read=read,
+        read_lengths=read_lengths,
         in_place={
             number: entry.segment.in_place.checksum
             for number, entry in enumerate(filled)

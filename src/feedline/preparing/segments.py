@@ -142,7 +142,9 @@ class SegmentStore:
         segment = self.write(block._replace(documents=replace(block.documents, tokens=tokens[:0])))
         return msgspec.structs.replace(segment, in_place=InPlace(end, tokens_checksum(tokens)))
 
-    def read(self, segment: Segment, lines_before: int = 0) -> tuple[Documents, NDArray[np.int64]]:
+    def read(
+        self, segment: Segment, lines_before: int = 0, with_tokens: bool = True
+    ) -> tuple[Documents, NDArray[np.int64]]:
         """The documents, and the number of each one's record in the block.
 
         Documents whose tokens are in place come without them.
@@ -152,7 +154,8 @@ class SegmentStore:
         for column in columns_of(self.dtype, self.masked):
             is_left_out = column.name == "tokens" and segment.in_place
             count = 0 if is_left_out else column.entries(segment.size)
-            arrays[column.name] = self._documents.read(address, column.dtype, count)
+            wanted = count if with_tokens or column.unit != "tokens" else 0
+            arrays[column.name] = self._documents.read(address, column.dtype, wanted)
             address = address.plus(count * column.dtype.itemsize)
         documents = Documents(**arrays)
         documents.origins["line"] += np.uint64(lines_before)

@@ -62,6 +62,7 @@ class DataTable(MixKeys, frozen=True, kw_only=True):
     eod_mask_loss: bool = False
     reset_position_ids: bool = False
     cu_seqlens: bool = False
+    documents: Literal["end_token", "index"] = "end_token"
     noise_density: float = 0.15
     mean_span_length: float = 3.0
     target_length: _Length | None = None
@@ -87,7 +88,7 @@ class DataTable(MixKeys, frozen=True, kw_only=True):
     def _check_objective(self) -> None:
         """Refuse a key that the objective would ignore, since that is probably a mistake."""
         owners = {
-            "causal": ("eod_mask_loss", "reset_position_ids", "cu_seqlens"),
+            "causal": ("eod_mask_loss", "reset_position_ids", "cu_seqlens", "documents"),
             "span_corruption": ("noise_density", "mean_span_length"),
             "seq2seq": ("target_length", "input_key", "target_key", "input_prefix"),
         }

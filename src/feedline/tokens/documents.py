@@ -62,6 +62,12 @@ class Documents:
     origins: NDArray[Any]  # the input file and the line of each document's record
     marks: Marks | None = None
 
+    @classmethod
+    def of_lengths(cls, lengths: NDArray[Any]) -> "Documents":
+        """Documents of which nothing is known but how many tokens each has."""
+        counts = np.ones(len(lengths), np.int32)
+        return cls(np.empty(0, np.uint8), lengths, counts, np.empty(0, ORIGINS.dtype))
+
     def __len__(self) -> int:
         return len(self.counts)
 

@@ -105,6 +105,10 @@ class DatasetFiles:
             )
         return np.frombuffer(self.idx.read(low, high - low), column.dtype)
 
+    def read_tokens(self, start: int, stop: int) -> NDArray[Any]:
+        width = self.dtype.itemsize
+        return np.frombuffer(self.bin.read(start * width, (stop - start) * width), self.dtype)
+
     def read_boundaries(self, start: int, stop: int) -> NDArray[np.int64]:
         """The first sequence of each of these documents. Entry `documents` is the last's end."""
         column = self.layout.boundaries

@@ -26,6 +26,7 @@ from feedline.tokens.marks import MARKS, MarksFile, open_marks
 VERSION = 1
 MARKED_VERSION = 2  # of a manifest with marks, which feedline 0.1.0 must refuse
 MANIFEST = "manifest.json"
+CHAT_TEMPLATE = "chat_template.jinja"
 SKIPPED = "skipped.jsonl"
 TOKENIZER = "tokenizer"
 NO_INPUT = 0xFFFFFFFF  # the origin of a document that was merged in without one
@@ -129,6 +130,7 @@ class PackingInfo(msgspec.Struct, frozen=True):
     split_documents: int
     cut_documents: int
     cut_tokens: int  # that those lost
+    dropped_documents: int  # for being too long
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):

@@ -56,6 +56,13 @@ def read_documents(
             low = high
 
 
+def read_lengths(files: DatasetFiles, start: int, stop: int) -> Iterator[NDArray[np.int64]]:
+    """The tokens in each of these documents, from the index alone."""
+    for first in range(start, stop, _INDEX_DOCUMENTS):
+        bounds, token_offsets = _read_index(files, first, min(first + _INDEX_DOCUMENTS, stop))
+        yield np.diff(token_offsets[bounds])
+
+
 def read_checked(
     files: DatasetFiles, meta: Meta, start: int, stored: NDArray[Any]
 ) -> Iterator[Documents]:

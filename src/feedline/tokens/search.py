@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from feedline.tokens.files import DatasetFiles
 from feedline.tokens.layout import Column
+from feedline.tokens.marks import HAS_LOSS, STARTS_PIECE, Marks
 
 Ints = NDArray[np.int64]
 
@@ -36,6 +37,30 @@ def documents_in(files: DatasetFiles, start: int, stop: int) -> list[int]:
     )
     documents: list[int] = (first - 1 + bounds.searchsorted(sequences, "right")).tolist()
     return list(dict.fromkeys(documents))
+
+
+class IndexMarks:
+    """The marks that a plain dataset would have: its index says where the documents start."""
+
+    def __init__(self, files: DatasetFiles) -> None:
+        self._files = files
+
+    def read(self, start: int, stop: int) -> Marks:
+        files = self._files
+        layout = files.layout
+        unit = layout.start_unit
+        first, starts = _covering(
+            files, layout.starts, low=start * unit, high=stop * unit - 1, top=files.tokens * unit
+        )
+        last = first + len(starts) - 1
+        _, bounds = _covering(files, layout.boundaries, low=first, high=last, top=files.sequences)
+        places = starts[bounds[bounds >= first] - first] // unit - start
+        marks = np.full(stop - start, HAS_LOSS, np.uint8)
+        marks[places[places >= 0]] |= STARTS_PIECE
+        return marks
+
+    def read_many(self, starts: Ints, length: int) -> Marks:
+        return np.array([self.read(start, start + length) for start in starts.tolist()])
 
 
 def _covering(

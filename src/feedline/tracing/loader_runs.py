@@ -29,6 +29,7 @@ class LoaderRun:
         self._recipe = recipe
         self.split = open_split(recipe, "train")
         self.mix = BatchBuilder(self.split).new_mix(recipe, run_code=False)
+        self.loss_shares = dict(zip(self.split.sources, self.split.loss_shares, strict=False))
 
     def sample_tokens(self, span: LengthSpan) -> int | None:
         table = self.split.table

@@ -21,13 +21,14 @@ _DRAWS_PER_POINT = 200  # over fewer, a share would show mostly rounding
 Curves = dict[str, list[tuple[int, float]]]  # by source: (step, value)
 
 
-class SourcePlan(msgspec.Struct, frozen=True):
+class SourcePlan(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     size: int  # samples in one epoch
     share: float
     samples: int
     tokens: int | None
     epochs: float
+    loss_tokens: int | None = None  # by the source's average; only in a run with marks
 
 
 class RampEntry(msgspec.Struct, frozen=True):
@@ -51,6 +52,7 @@ class Forecast:
         mix = run.mix
         steps = steps or run.planned_steps()
         self._sample_tokens = {span: run.sample_tokens(span) for span in mix.spans}
+        self._loss_shares = run.loss_shares
         self._warnings = []
         if mix.rules.policy and steps > mix.step:
             self._warnings.append(
@@ -80,6 +82,7 @@ class Forecast:
                 samples=samples[number],
                 tokens=tokens[number] if has_tokens else None,
                 epochs=epochs[number],
+                loss_tokens=self._loss_tokens(name, tokens[number]),
             )
             for number, (name, size) in enumerate(self._mix.sizes.items())
         ]
@@ -117,6 +120,9 @@ class Forecast:
             "share": self._by_source(stair_steps, np.repeat(shares, 2, axis=0)),
             "epochs": self._by_source(steps, np.array([self._epochs(step) for step in steps])),
         }
+
+    def _loss_tokens(self, name: str, tokens: int) -> int | None:
+        return round(tokens * self._loss_shares[name]) if name in self._loss_shares else None
 
     def _by_source(self, steps: list[int], values: NDArray[np.float64]) -> Curves:
         """`values` is (steps, sources)."""

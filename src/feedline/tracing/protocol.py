@@ -26,6 +26,7 @@ class TracedSource(Protocol):
 
 class TracedRun(Protocol):
     mix: Mix
+    loss_shares: dict[str, float]  # of each source's tokens; empty unless one has marks
 
     def sample_tokens(self, span: LengthSpan) -> int | None:
         """How many tokens of the data a sample uses up, if that is fixed."""

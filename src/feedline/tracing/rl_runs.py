@@ -29,6 +29,7 @@ from feedline.tracing.protocol import SampleContent, TracedSource
 class RlRun:
     def __init__(self, recipe: Recipe, folder: str | None) -> None:
         """`folder` is the run's, if it has started."""
+        self.loss_shares: dict[str, float] = {}
         self._table = recipe.table("rl", RlTable)
         self._origins = read_origins(folder) if folder else _find_origins(recipe, self._table)
         if missing := self._table.sources.keys() - self._origins.keys():

@@ -9,8 +9,17 @@ from numpy.typing import NDArray
 from feedline.loading.samples.mapping import MappedTokens, map_if_cached
 from feedline.loading.samples.protocol import Document
 from feedline.tokens.files import DatasetFiles
-from feedline.tokens.meta import NO_INPUT, Meta
-from feedline.tokens.search import documents_in
+from feedline.tokens.marks import Marks
+from feedline.tokens.meta import NO_INPUT, Meta, fingerprint_of
+from feedline.tokens.pieces import PackedDataset
+from feedline.tokens.search import IndexMarks, documents_in
+
+
+class MarksReader(Protocol):
+    def read(self, start: int, stop: int) -> Marks: ...
+
+    def read_many(self, starts: NDArray[np.int64], length: int) -> Marks:
+        """(starts, length)."""
 
 
 class TokenStream(Protocol):
@@ -19,6 +28,8 @@ class TokenStream(Protocol):
     dtype: np.dtype[Any]
     fingerprint: str
     high_latency: bool
+    row_length: int | None  # if it is packed
+    marks: MarksReader  # those that are stored, or else the documents' bounds
 
     def read(self, start: int, stop: int) -> NDArray[Any]: ...
 
@@ -33,7 +44,7 @@ class TokenStream(Protocol):
     def input_files(self) -> list[str]: ...
 
     def spans_from(self, file: str, line: int) -> list[tuple[int, int]]:
-        """The start and stop of each document that was made from a line."""
+        """The start and stop of each document, or piece of one, that a line gave."""
 
 
 class MegatronStream:
@@ -42,14 +53,16 @@ class MegatronStream:
     def __init__(self, files: DatasetFiles, meta: Meta | None) -> None:
         self.meta = meta
         self.dtype = files.dtype
-        self.fingerprint = files.fingerprint
+        stored_marks = meta.marks if meta else None
+        self.fingerprint = fingerprint_of(files, stored_marks)
         self.high_latency = files.bin.high_latency
+        self.row_length = meta.manifest.row_length if meta else None
+        self.marks: MarksReader = stored_marks or IndexMarks(files)
         self._files = files
+        self._packed = PackedDataset(files, meta) if meta and self.row_length else None
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
-        width = self.dtype.itemsize
-        content = self._files.bin.read(start * width, (stop - start) * width)
-        return np.frombuffer(content, self.dtype)
+        return self._files.read_tokens(start, stop)
 
     def read_many(self, starts: Iterable[int], length: int) -> list[bytes]:
         width = self.dtype.itemsize
@@ -60,6 +73,9 @@ class MegatronStream:
 
     def documents(self, start: int, stop: int) -> list[Document]:
         prefix = self._files.prefix
+        if self.meta and self._packed:  # the tokens are one row
+            numbers = self._packed.pieces_in_row(start // (stop - start))["document"].tolist()
+            return [Document(prefix, n, *(self.meta.origin(n) or (None, None))) for n in numbers]
         numbers = documents_in(self._files, start, stop)
         if self.meta is None or not numbers:
             return [Document(prefix, number, None, None) for number in numbers]
@@ -81,4 +97,6 @@ class MegatronStream:
         if self.meta is None or file not in self.input_files():
             return []
         documents = self.meta.documents_from(file, line)
+        if self._packed:
+            return [span for document in documents for span in self._packed.spans_of(document)]
         return [self._files.document_span(document) for document in documents]

@@ -38,42 +38,48 @@ class Windows:
 
     def __init__(self, sources: Sequence[Sequence[Part]], length: int, stride: int) -> None:
         self._sources = sources
-        self._length = length
+        self.length = length
         self._stride = stride
         self._tokens = [sum(part.tokens for part in parts) for parts in sources]
-        self._parts = [part for parts in sources for part in parts if part.tokens]
-        self._dtype = np.result_type(np.uint8, *{part.stream.dtype for part in self._parts})
+        self.parts = [part for parts in sources for part in parts if part.tokens]
+        self.dtype = np.result_type(np.uint8, *{part.stream.dtype for part in self.parts})
         # Places on the common axis. Adding a part's shift to one gives the place in its stream.
         self._source_starts = np.cumsum([0, *self._tokens])
-        self._part_ends = np.cumsum([part.tokens for part in self._parts], dtype=np.int64)
-        self._shifts = np.array([part.stop for part in self._parts], np.int64) - self._part_ends
-        self._last_starts = np.array([self._last_start(part) for part in self._parts], np.int64)
-        self._reader = WindowReader([part.stream for part in self._parts], length, self._dtype)
+        self._part_ends = np.cumsum([part.tokens for part in self.parts], dtype=np.int64)
+        self._shifts = np.array([part.stop for part in self.parts], np.int64) - self._part_ends
+        self._last_starts = np.array([self._last_start(part) for part in self.parts], np.int64)
+        self._reader = WindowReader([part.stream for part in self.parts], length, self.dtype)
 
         self.sizes = [max(0, (tokens - length) // stride + 1) for tokens in self._tokens]
         self.sample_tokens: int | None = stride
-        self.sample_bytes = length * self._dtype.itemsize
-        self.high_latency = any(part.stream.high_latency for part in self._parts)
+        self.sample_bytes = length * self.dtype.itemsize
+        self.high_latency = any(part.stream.high_latency for part in self.parts)
 
     def fingerprints(self, source: int) -> list[str]:
         return [part.stream.fingerprint for part in self._sources[source]]
 
     def why_empty(self, source: int) -> str:
         return (
-            f"{self._tokens[source]:,} tokens to train on, and a sample needs {self._length:,}. "
+            f"{self._tokens[source]:,} tokens to train on, and a sample needs {self.length:,}. "
             "Lower seq_length"
         )
 
-    def gather(self, source: Ints, sample: Ints) -> NDArray[Any]:
-        """(rows, length)."""
+    def locate(self, source: Ints, sample: Ints) -> tuple[Ints, Ints, NDArray[np.bool_]]:
+        """For each sample: its place in `parts`, its start in that stream, and if it is all there.
+
+        Few windows run on into the next part. Those must be put together one by one.
+        """
         places = self._source_starts[source] + sample * self._stride
         part_numbers = self._part_ends.searchsorted(places, "right")
         starts = places + self._shifts[part_numbers]
-        # Few windows run on into the next part. Those are put together one by one.
-        is_whole = starts <= self._last_starts[part_numbers]
+        return part_numbers, starts, starts <= self._last_starts[part_numbers]
+
+    def gather(self, source: Ints, sample: Ints) -> NDArray[Any]:
+        """(rows, length)."""
+        part_numbers, starts, is_whole = self.locate(source, sample)
         if is_whole.all():
             return self._reader.read(part_numbers.tolist(), starts.tolist())
-        windows = np.empty((len(source), self._length), self._dtype)
+        windows = np.empty((len(source), self.length), self.dtype)
         windows[is_whole] = self._reader.read(
             part_numbers[is_whole].tolist(), starts[is_whole].tolist()
         )
@@ -83,15 +89,14 @@ class Windows:
 
     def read_consecutive(self, source: int, first: int, count: int) -> NDArray[Any]:
         """(count, length), for one read of each dataset that the samples touch."""
-        spans = self._spans(source, first, count)
+        spans = self.spans(source, first, count)
         chunks = [stream.read(start, stop) for stream, start, stop in spans]
         tokens = chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
-        strides = (self._stride * tokens.itemsize, tokens.itemsize)
-        return np.ndarray((count, self._length), tokens.dtype, tokens, strides=strides)
+        return overlapping_windows(tokens, count, self.length, self._stride)
 
     def documents(self, source: int, sample: int) -> list[Document]:
         documents = []
-        for stream, start, stop in self._spans(source, sample, 1):
+        for stream, start, stop in self.spans(source, sample, 1):
             documents += stream.documents(start, stop)
         return documents
 
@@ -112,7 +117,7 @@ class Windows:
                 start = tokens_before + max(start, part.start) - part.start
                 stop = tokens_before + min(stop, part.stop) - part.start
                 if start < stop:
-                    first = max(0, (start - self._length) // self._stride + 1)
+                    first = max(0, (start - self.length) // self._stride + 1)
                     last = min(self.sizes[source] - 1, (stop - 1) // self._stride)
                     found.update(range(first, last + 1))
             tokens_before += part.tokens
@@ -120,16 +125,22 @@ class Windows:
 
     def _last_start(self, part: Part) -> int:
         """Up to where a window is a plain copy of the part's bytes. With another dtype, none is."""
-        return part.stop - self._length if part.stream.dtype == self._dtype else -1
+        return part.stop - self.length if part.stream.dtype == self.dtype else -1
 
-    def _spans(self, source: int, first: int, count: int) -> Iterator[Part]:
+    def spans(self, source: int, first: int, count: int) -> Iterator[Part]:
         """Where the tokens of `count` consecutive samples lie."""
         start = int(self._source_starts[source]) + first * self._stride
-        stop = start + (count - 1) * self._stride + self._length
+        stop = start + (count - 1) * self._stride + self.length
         number = int(self._part_ends.searchsorted(start, "right"))
         while start < stop:
             end = min(stop, int(self._part_ends[number]))
             shift = int(self._shifts[number])
-            yield Part(self._parts[number].stream, start + shift, end + shift)
+            yield Part(self.parts[number].stream, start + shift, end + shift)
             start = end
             number += 1
+
+
+def overlapping_windows(flat: NDArray[Any], count: int, length: int, stride: int) -> NDArray[Any]:
+    """(count, length), as a view."""
+    strides = (stride * flat.itemsize, flat.itemsize)
+    return np.ndarray((count, length), flat.dtype, flat, strides=strides)

@@ -1,0 +1,131 @@
+"""Samples that come with marks: rows of packed datasets, and windows over all others.
+
+Each sample is `seq_length` + 1 tokens and as many marks, whatever its source. A packed row has only
+`seq_length`, so it gets one more that starts a piece: nothing is learnt from it.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.loading.samples.protocol import Decode, Document
+from feedline.loading.samples.windows import Part, Windows, overlapping_windows
+from feedline.order.permutation import Ints
+from feedline.tokens.marks import HAS_LOSS, STARTS_PIECE, Marks
+
+
+class Marked(NamedTuple):
+    """One sample, or with a row for each, many."""
+
+    tokens: NDArray[Any]
+    marks: Marks
+
+    @classmethod
+    def stacked(cls, samples: "Marked | Sequence[Marked]") -> "Marked":
+        if isinstance(samples, Marked):
+            return samples
+        tokens = np.array([sample.tokens for sample in samples])
+        return cls(tokens, np.array([sample.marks for sample in samples]))
+
+
+class MarkedWindows:
+    """`Samples`. Where `reads_marks` is false for a source, all its tokens only have loss."""
+
+    contiguous = True
+    location_keys: Sequence[str] = ("path",)
+
+    def __init__(
+        self, sources: Sequence[Sequence[Part]], seq_length: int, reads_marks: Sequence[bool]
+    ) -> None:
+        is_packed = [any(part.stream.row_length for part in parts) for parts in sources]
+        kinds = list(zip(sources, is_packed, strict=True))
+        self._seq_length = seq_length
+        self._is_packed = np.array(is_packed)
+        self._reads_marks = np.array(reads_marks)
+        # Each of the two numbers all sources, and has no tokens for those of the other.
+        packed_parts = [parts if packed else [] for parts, packed in kinds]
+        other_parts = [[] if packed else parts for parts, packed in kinds]
+        self._rows = Windows(packed_parts, seq_length, stride=seq_length)
+        self._windows = Windows(other_parts, seq_length + 1, stride=seq_length)
+        self._dtype = np.result_type(self._rows.dtype, self._windows.dtype)
+
+        self.sizes = [self._of(source).sizes[source] for source in range(len(sources))]
+        self.sample_tokens: int | None = seq_length
+        self.sample_bytes = (seq_length + 1) * (self._dtype.itemsize + 1)
+        self.high_latency = self._rows.high_latency or self._windows.high_latency
+
+    def gather(self, source: Ints, sample: Ints) -> Marked:
+        """Two arrays of (rows, seq_length + 1)."""
+        batch = self._allocate(len(source))
+        is_packed = self._is_packed[source]
+        for windows, chosen in ((self._rows, is_packed), (self._windows, ~is_packed)):
+            rows = np.flatnonzero(chosen)
+            if len(rows):
+                batch.tokens[rows, : windows.length] = windows.gather(source[rows], sample[rows])
+                rows = rows[self._reads_marks[source[rows]]]
+                self._gather_marks(windows, source[rows], sample[rows], batch.marks, rows)
+        _end_packed_rows(batch, is_packed)
+        return batch
+
+    def read_consecutive(self, source: int, first: int, count: int) -> list[Marked]:
+        windows = self._of(source)
+        batch = self._allocate(count)
+        batch.tokens[:, : windows.length] = windows.read_consecutive(source, first, count)
+        if self._reads_marks[source]:
+            batch.marks[:, : windows.length] = self._read_marks(source, first, count)
+        _end_packed_rows(batch, np.full(count, self._is_packed[source]))
+        return list(map(Marked, batch.tokens, batch.marks))
+
+    def fingerprints(self, source: int) -> list[str]:
+        return self._of(source).fingerprints(source)
+
+    def why_empty(self, source: int) -> str:
+        if self._is_packed[source]:
+            return "no row to train on. Give the train split a larger share"
+        return self._windows.why_empty(source)
+
+    def documents(self, source: int, sample: int) -> list[Document]:
+        return self._of(source).documents(source, sample)
+
+    def preview(self, source: int, sample: int, decode: Decode | None) -> str | None:
+        return self._of(source).preview(source, sample, decode)
+
+    def input_files(self, source: int) -> list[str]:
+        return self._of(source).input_files(source)
+
+    def samples_with(self, source: int, file: str, line: int) -> list[int]:
+        return self._of(source).samples_with(source, file, line)
+
+    def _of(self, source: int) -> Windows:
+        return self._rows if self._is_packed[source] else self._windows
+
+    def _allocate(self, rows: int) -> Marked:
+        shape = (rows, self._seq_length + 1)
+        return Marked(np.empty(shape, self._dtype), np.full(shape, HAS_LOSS, np.uint8))
+
+    def _gather_marks(
+        self, windows: Windows, source: Ints, sample: Ints, marks: Marks, rows: Ints
+    ) -> None:
+        """Put the samples' marks into these `rows` of `marks`."""
+        part_numbers, starts, is_whole = windows.locate(source, sample)
+        for number in set(part_numbers[is_whole].tolist()):
+            chosen = is_whole & (part_numbers == number)
+            found = windows.parts[number].stream.marks.read_many(starts[chosen], windows.length)
+            marks[rows[chosen], : windows.length] = found
+        for n in np.flatnonzero(~is_whole):
+            marks[rows[n], : windows.length] = self._read_marks(int(source[n]), int(sample[n]), 1)
+
+    def _read_marks(self, source: int, first: int, count: int) -> Marks:
+        windows = self._of(source)
+        spans = windows.spans(source, first, count)
+        chunks = [stream.marks.read(start, stop) for stream, start, stop in spans]
+        for chunk in chunks[1:]:
+            chunk[0] |= STARTS_PIECE  # a split may have cut this dataset inside a document
+        return overlapping_windows(np.concatenate(chunks), count, windows.length, self._seq_length)
+
+
+def _end_packed_rows(batch: Marked, is_packed: NDArray[np.bool_]) -> None:
+    batch.tokens[is_packed, -1] = batch.tokens[is_packed, -2]
+    batch.marks[is_packed, -1] = STARTS_PIECE
