@@ -97,6 +97,9 @@ def test_the_code_on_the_integrations_page_runs(run_page, recipe, monkeypatch):
         feedline.Loader(recipe).batch(5)["tokens"][3]
     )
     assert valid[799]["loss_mask"].any()
+    one_pass = provider([800, None, 0])[1]  # as under --full-validation
+    valid_batches = feedline.Loader(recipe, split="valid")
+    assert len(one_pass) == sum((batch["sample"] >= 0).sum() for batch in valid_batches)
 
 
 def test_the_code_on_the_samplers_page_runs(run_page, tmp_path, monkeypatch):

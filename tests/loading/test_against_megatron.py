@@ -84,3 +84,20 @@ def test_megatron_serves_packed_rows_whole(tmp_path):
         assert item["loss_mask"].tolist() == own["loss_mask"][0].tolist()
         for key in ("labels", "position_ids"):
             assert item[key].numpy()[learnt].tolist() == own[key][0, learnt].tolist()
+
+
+def test_megatron_can_tell_the_splits_apart(counting):
+    for split in gpt.Split:
+        dataset = Loader(counting(split="8,1,1"), split=split.name).as_megatron(8)
+        assert dataset.split is dataset.index_split is split
+
+
+def test_a_job_that_switches_at_half_an_epoch_repeats_half_of_the_rest(tmp_path):
+    prefix = write_counting(tmp_path / "a", [40] * 400, 1)
+    theirs = megatron_splits(prefix, "1,0,0", 8)[0]
+    half = len(theirs) // 2
+    seen = {token for i in range(half) for token in theirs[i]["tokens"].tolist()}
+    loader = Loader({"data": {"seq_length": 8, "batch_size": 1, "blend": prefix}})
+    rest = loader.as_megatron(half, start=half).__getitems__(range(half))
+    repeats = [token in seen for item in rest for token in item["tokens"].tolist()]
+    assert np.mean(repeats) == pytest.approx(0.5, abs=0.04)

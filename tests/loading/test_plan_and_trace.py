@@ -184,6 +184,39 @@ def test_the_reverse_lists_exactly_the_steps_whose_trace_holds_the_line(cli, cha
     assert "blank" in cli.errors
 
 
+def test_both_ways_of_tracing_follow_a_change_of_length(cli):
+    steps = []
+    state = Loader(recipe(BOTH)).state_dict()
+    for sources, length in [(BOTH, 6), ({"web": ("web", 1)}, 11), (BOTH, 6)]:
+        settings = [f"data.seq_length={length}", "data.on_new_length=restart"]
+        phase = open_recipe(recipe(sources), settings)
+        loader = resumed(phase, state)
+        steps += [(batch, loader.sources) for batch in take(loader, 7)]
+        state = loader.state_dict()
+    write_run("run", "train", phase)
+    write_data_state("run", state)
+    for batch, sources in steps[::4]:
+        check(cli(f"trace run --step {batch['step']} --json"), batch, sources)
+    seen = defaultdict(set)
+    for batch, _ in steps:
+        for row in cli(f"trace run --step {batch['step']} --json")["rows"]:
+            for entry in row["documents"]:
+                seen[Path(entry["file"]).name, entry["line"]].add(batch["step"])
+    for file in ("b.jsonl", "code.jsonl"):
+        for line in range(6, 12):
+            found = cli(f"trace run --file {file} --line {line} --json")["steps"]
+            assert found == sorted(seen[file, line])
+
+
+def test_a_source_for_validation_only_must_have_the_tokenizer_of_training(cli):
+    path = Path(recipe(BOTH))
+    path.write_text(path.read_text() + '[data.sources.held]\nvalid_path = "alien"')
+    with pytest.raises(FeedlineError, match="different tokenizers"):
+        Loader(path, split="valid")
+    path.write_text(path.read_text().replace("alien", "b"))
+    assert next(Loader(path, split="valid"))["tokens"].shape == (4, 6)
+
+
 def test_a_dropped_source_that_has_changed_is_left_out_and_not_misread(cli, changed_run):
     for suffix in (".bin", ".idx"):
         shutil.copy(f"a{suffix}", f"code{suffix}")

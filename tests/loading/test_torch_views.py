@@ -88,10 +88,18 @@ def test_a_stateful_dataloader_resumes_exactly_again_and_again(counting, workers
     assert served == take(Loader(recipe), 14)
 
 
-def test_stateful_workers_refuse_a_changed_mix_and_say_how_to_resume(counting):
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"sources": {"code": 1, "web": 1}},
+        {"schedule": [{"step": 4, "batch_size": 2}]},
+        {"seq_length": 4, "on_new_length": "restart"},
+    ],
+)
+def test_stateful_workers_refuse_a_changed_mix_and_say_how_to_resume(counting, change):
     batches = stateful(Loader(counting()), 2)
     take(batches, 3)
-    changed = stateful(Loader(counting({"code": 1, "web": 1})), 2)
+    changed = stateful(Loader(counting(**change)), 2)
     changed.load_state_dict(batches.state_dict())
     with pytest.raises(FeedlineError, match="Resume through the Loader") as caught:
         take(changed, 1)

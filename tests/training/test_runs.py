@@ -1,12 +1,14 @@
 """Whole runs, from the recipe to the files that they leave."""
 
 import collections
+import json
 import math
 import re
 import shutil
 
 import pytest
 import torch
+from support import commands
 from support.training import WORDS, drawn, metrics, train, write_pairs, write_tokenizer
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -100,6 +102,23 @@ def test_skipped_steps_are_not_trained_on_and_still_let_the_run_save(recipe, run
     train(recipe, "data.skip_steps=[[2, 4]]", "train.save_every=3")
     assert [line["step"] for line in metrics(run)] == [0, 1, 4, 5]
     assert len(list((run / "checkpoints").iterdir())) == 2
+
+
+def test_a_run_goes_on_at_a_new_length_and_its_plan_counts_the_tokens_of_both(recipe, run):
+    def tokens(*arguments):
+        plan = json.loads(commands.run("plan", *arguments, "--json").out)
+        return sum(source["tokens"] for source in plan["sources"])
+
+    train(recipe, "train.steps=2")
+    before = drawn(run, 1)
+    longer = ["data.seq_length=32", "train.steps=3"]
+    with pytest.raises(FeedlineError, match="on_new_length"):
+        train(recipe, *longer)
+    train(recipe, *longer, "data.on_new_length=restart")
+    assert [line["step"] for line in metrics(run)] == [0, 1, 2]
+    assert drawn(run, 1) == before
+    # With 15% noise in spans of 3, inputs of 16 and 32 tokens are made from 17 and 34.
+    assert tokens(run) == 2 * 8 * 17 + 8 * 34
 
 
 def test_a_run_ends_with_its_data_and_saves(recipe, run):

@@ -129,7 +129,8 @@ def check_same_data(
         )
     for name, now in sources.items():
         then = state.sources.get(name, now)
-        if changes_length:
+        # One that was away and never drawn may have its size from before a change of length.
+        if changes_length or (now.fingerprint and not state.drawn.get(name)):
             then = msgspec.structs.replace(then, size=now.size)
         check_same_source(name, then, now)
     tokenizers = {source.tokenizer for source in (*state.sources.values(), *sources.values())}
