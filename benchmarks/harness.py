@@ -5,11 +5,13 @@ The corpora are made once, in FEEDLINE_BENCH_DIR, from Debian's documentation pa
 docs      88 MB of prose, code, CJK text and dictionary entries, in records of about 3 kB
 docs-1g   the same, repeated to 1 GB
 short-1g  the first 160 characters of each paragraph, repeated to 1 GB
+chats     200,000 conversations of one to three exchanges, from the same paragraphs
 """
 
 import compileall
 import contextlib
 import gzip
+import itertools
 import json
 import os
 import re
@@ -42,7 +44,8 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))  # for `support`
 
 def corpus(name):
     """The path of a corpus, which is built unless it is there already."""
-    build = {"docs": _docs, "docs-1g": _docs_repeated, "short-1g": _short_repeated}[name]
+    builders = {"docs": _docs, "docs-1g": _docs_repeated, "short-1g": _short_repeated}
+    build = (builders | {"chats": _chats})[name]
     path = WORK / f"{name}.jsonl"
     if not path.exists():
         WORK.mkdir(parents=True, exist_ok=True)
@@ -89,6 +92,19 @@ def _short_repeated():
     texts = (json.loads(line)["text"] for line in corpus("docs").read_bytes().splitlines())
     paragraphs = (paragraph for text in texts for paragraph in text.split(_BREAK))
     return _gigabyte_of(b"".join(_line(text=p[:160]) for p in paragraphs if p))
+
+
+def _chats():
+    """A question is the start of a paragraph, and its answer the next three."""
+    texts = (json.loads(line)["text"] for line in corpus("docs").read_bytes().splitlines())
+    paragraphs = itertools.cycle(p for text in texts for p in text.split(_BREAK) if p.strip())
+    for number in range(200_000):
+        messages = []
+        for _ in range(1 + number % 3):
+            question, *answer = itertools.islice(paragraphs, 4)
+            messages.append({"role": "user", "content": question[:400]})
+            messages.append({"role": "assistant", "content": _BREAK.join(answer)[:2000]})
+        yield _line(messages=messages)
 
 
 def _gigabyte_of(content):

@@ -33,6 +33,7 @@ class Conversation(msgspec.Struct, frozen=True, gc=False):
     tools: list[dict[str, Any]] | None = None
     variables: dict[str, Any] | None = None  # that the record itself passes to the template
     prompt_messages: int = 0  # this many at the start are a prompt, and have no loss
+    record_bytes: int = 0
 
 
 class ChatReader(TextReader):
@@ -51,7 +52,7 @@ class ChatReader(TextReader):
             record = parse_whole(bytes(line))
         if not isinstance(record, dict):
             raise BadRecord(f"the line holds {type_name(record)}, not a JSON object.")
-        return conversation_of(record, self._key)
+        return conversation_of(record, self._key, len(line))
 
     def _of_row(self, row: Any) -> Conversation:
         if isinstance(row, BadRecord):
@@ -64,18 +65,18 @@ class ChatReader(TextReader):
             raise BadRecord(f"a value has no form in JSON ({error}).") from None
         if size > limit:
             raise BadRecord(too_long_cause(limit))
-        return conversation
+        return msgspec.structs.replace(conversation, record_bytes=size)
 
 
-def conversation_of(record: dict[str, Any], key: str) -> Conversation:
+def conversation_of(record: dict[str, Any], key: str, record_bytes: int = 0) -> Conversation:
     prompt_messages = 0
-    if (value := get_field(record, key, path_first=True)) is not None:
+    value = get_field(record, key, path_first=True) if "." in key else record.get(key)
+    if value is not None:
         messages = _messages_of(value, key)
     elif key != DEFAULT_KEY:
         raise BadRecord(f"{no_such_field(record, key)}. Use --key to name another.")
     elif record.get("conversations") is not None:
-        value = record["conversations"]
-        messages = _messages_of(value, "conversations")
+        messages = _messages_of(record["conversations"], "conversations")
     elif record.get("prompt") is not None and record.get("completion") is not None:
         prompt = _side_of(record, "prompt", "user")
         messages = prompt + _side_of(record, "completion", "assistant")
@@ -90,7 +91,13 @@ def conversation_of(record: dict[str, Any], key: str) -> Conversation:
         messages.insert(0, {"role": "system", "content": system})
         if prompt_messages:
             prompt_messages += 1
-    return Conversation(messages, _tools_of(record), _variables_of(record), prompt_messages)
+    return Conversation(
+        messages=messages,
+        tools=_tools_of(record),
+        variables=_variables_of(record),
+        prompt_messages=prompt_messages,
+        record_bytes=record_bytes,
+    )
 
 
 def _side_of(record: dict[str, Any], key: str, role: str) -> list[Message]:

@@ -3,7 +3,6 @@
 import re
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from feedline.arrays import Ragged, offsets_of
@@ -148,7 +147,8 @@ class ChatEncoder:
         with_tools = self._renderers.get(TOOL_USE, default)
         renderings = []
         conversations: list[Conversation] = records.texts
-        with within_limits(self._name, _MEMORY_PER_INPUT_BYTE * _size(conversations)) as progress:
+        input_bytes = sum(conversation.record_bytes for conversation in conversations)
+        with within_limits(self._name, _MEMORY_PER_INPUT_BYTE * input_bytes) as progress:
             for number, conversation in zip(numbers, conversations, strict=True):
                 progress.conversations += 1
                 renderer = default if conversation.tools is None else with_tools
@@ -187,7 +187,3 @@ class ChatEncoder:
             budget -= len(text)
             if budget <= 0:
                 return
-
-
-def _size(conversations: list[Conversation]) -> int:
-    return len(msgspec.json.encode(conversations))

@@ -17,6 +17,7 @@ import jinja2.ext
 import jinja2.meta
 from jinja2 import nodes
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from feedline.corpus.chats import Message
@@ -34,6 +35,7 @@ _OPEN = _MARKER + "1"
 _CLOSE = _MARKER + "0"
 _MARKER_FILTER = "feedline_marker"
 _SURROGATE_ESCAPE = re.compile(r"\\(u|U0000)[dD][89a-fA-F]")
+_LOOP_ATTRIBUTES = frozenset(["first", "last", "index", "index0"])
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 # What these write is a value, which the template may go on to cut or to measure.
 _CAPTURING = (nodes.Macro, nodes.AssignBlock, nodes.FilterBlock, nodes.CallBlock)
@@ -124,7 +126,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         del self.globals["lipsum"]
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """Jinja gets to the key of `message.role` by way of an exception, which is slow."""
+        """Jinja's checks take half of a template's time, and the commonest uses need none."""
+        if type(obj) is LoopContext and attribute in _LOOP_ATTRIBUTES:
+            return getattr(obj, attribute)
         if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute]
         return super().getattr(obj, attribute)
