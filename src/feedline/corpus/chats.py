@@ -194,7 +194,7 @@ def _variables_of(record: dict[str, Any]) -> dict[str, Any] | None:
 
 def _objects_of(value: Any, subject: str) -> list[dict[str, Any]]:
     value = _unpacked(value)
-    items = [_unpacked(item) for item in value] if isinstance(value, list) else [None]
+    items: list[Any] = [_unpacked(item) for item in value] if isinstance(value, list) else [None]
     if not all(isinstance(item, dict) for item in items):
         raise BadRecord(f"{subject} not an array of objects.")
     return items

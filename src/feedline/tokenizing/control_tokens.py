@@ -57,11 +57,8 @@ class ControlTokenFinder:
         for rarest, first, pattern in self._groups:
             # Looking for one character runs at the speed of memory, and a pattern does not.
             candidates = [text for text in texts if rarest in text and first in text]
-            if spelling := set(filter(pattern.search, candidates)):
-                lengths = set(map(len, spelling))  # which spares hashing the other texts
-                found.update(
-                    number
-                    for number, text in enumerate(texts)
-                    if len(text) in lengths and text in spelling
-                )
+            number = -1
+            for text in filter(pattern.search, candidates):
+                number = texts.index(text, number + 1)
+                found.add(number)
         return sorted(found)

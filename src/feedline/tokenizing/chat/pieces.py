@@ -49,7 +49,7 @@ class PieceEncoder:
     def encode(self, renderings: Sequence[Rendered]) -> MaskedIds:
         parts: list[str] = []  # pieces and control tokens in turn; each text ends with a token ""
         part_counts = []
-        edges = []  # the spans' starts and ends in turn, in characters from the first text's start
+        edges: list[int] = []  # starts and ends of spans in turn, counted across all the texts
         characters = 0
         for text, spans in renderings:
             of_text = self._cut(text)

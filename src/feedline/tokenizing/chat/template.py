@@ -58,7 +58,8 @@ class ChatTemplate:
             self.has_generation_tags = _check_generation_tags(tree)
             if not self.has_generation_tags:
                 _mark_loops(tree)
-            self._template = environment.from_string(tree.set_environment(environment))
+            tree.set_environment(environment)
+            self._template = environment.from_string(tree)
         except (jinja2.TemplateError, SyntaxError, RecursionError, ValueError) as error:
             place = (
                 f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
