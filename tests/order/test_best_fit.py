@@ -13,8 +13,8 @@ def piece_by_piece(lengths, row_length):
         fitting = [(space, row) for row, space in enumerate(free) if space >= lengths[piece]]
         space, row = min(fitting, default=(row_length, len(free)))
         free[row : row + 1] = [space - lengths[piece]]
-        places[piece] = (row, row_length - space)
-    return len(free), [places[piece] for piece in range(len(lengths))]
+        places[piece] = row
+    return len(free), list(places.items())
 
 
 @pytest.mark.parametrize("row_length", [2, 7, 64, 256, 70_000])
@@ -24,8 +24,8 @@ def test_it_equals_the_textbook_algorithm(row_length):
         longest = draw.integers(1, row_length + 1)
         choices = draw.integers(1, longest + 1, draw.integers(1, 40))
         lengths = draw.choice(choices, draw.integers(0, 150))
-        rows, row, offset = best_fit(lengths, row_length)
-        places = list(zip(row.tolist(), offset.tolist(), strict=True))
+        rows, pieces, row = best_fit(lengths, row_length)
+        places = list(zip(pieces.tolist(), row.tolist(), strict=True))
         assert (rows, places) == piece_by_piece(lengths.tolist(), row_length)
 
 

@@ -88,19 +88,6 @@ class MarksFile:
         content = self.blob.read(offset, marks_file_bytes(stop) - offset)
         return decode_marks(np.frombuffer(content, np.uint8))[skipped : skipped + stop - start]
 
-    def read_many(self, starts: NDArray[np.int64], length: int) -> Marks:
-        """(starts, length)."""
-        # The reads are of one size, which is enough for a start anywhere inside a byte.
-        stored_bytes = self.blob.size - HEADER_BYTES
-        size = min(length // TOKENS_PER_BYTE + 2, stored_bytes)
-        first_bytes = np.minimum(starts // TOKENS_PER_BYTE, stored_bytes - size)
-        content = b"".join(self.blob.read_many((HEADER_BYTES + first_bytes).tolist(), size))
-        decoded = decode_marks(np.frombuffer(content, np.uint8).reshape(-1, size))
-        skipped = starts - first_bytes * TOKENS_PER_BYTE
-        if not skipped.any():
-            return decoded[:, :length]
-        return np.array([row[n : n + length] for row, n in zip(decoded, skipped, strict=True)])
-
     def fingerprint_with(self, of_tokens: str) -> str:
         """The fingerprint of a dataset whose `.bin` and `.idx` have the one given."""
         return hashlib.blake2b(of_tokens.encode() + self.probe, digest_size=16).hexdigest()

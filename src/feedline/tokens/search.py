@@ -59,9 +59,6 @@ class IndexMarks:
         marks[places[places >= 0]] |= STARTS_PIECE
         return marks
 
-    def read_many(self, starts: Ints, length: int) -> Marks:
-        return np.array([self.read(start, start + length) for start in starts.tolist()])
-
 
 def _covering(
     files: DatasetFiles, column: Column, low: int, high: int, top: int

@@ -62,8 +62,9 @@ class Causal:
 
     def _restart_positions(self, arrays: Arrays, pieces: _Pieces) -> None:
         positions = arrays["position_ids"]
-        starts = np.repeat(pieces.start, pieces.length).reshape(positions.shape)
-        np.subtract(self._positions, starts, out=positions)
+        narrow = self._narrow_positions
+        starts = np.repeat(pieces.start.astype(narrow.dtype), pieces.length)
+        positions[:] = narrow - starts.reshape(positions.shape)
 
     def _add_bounds(self, arrays: Arrays, pieces: _Pieces) -> None:
         rows = len(arrays["tokens"])
@@ -77,6 +78,11 @@ class Causal:
     @cached_property
     def _positions(self) -> Ints:
         return np.arange(self.seq_length)
+
+    @cached_property
+    def _narrow_positions(self) -> NDArray[Any]:
+        """In the smallest dtype, for arithmetic that stays in the processor's cache."""
+        return self._positions.astype(np.min_scalar_type(self.seq_length))
 
     def _allocate(self, rows: int) -> Arrays:
         # One allocation, which malloc reuses. Four would go back to the system and fault in again.
@@ -107,17 +113,18 @@ class MarkedCausal(Causal):
         has_loss = is_learnt(label_marks)
         is_end = label_marks >= STARTS_PIECE
         plain_rows = np.flatnonzero(self.is_plain[rows.source])
-        if self.eod_ids is not None:
-            eod_ids = self.eod_ids[rows.source[plain_rows], None]
-            is_end[plain_rows] = windows[plain_rows, :-1] == eod_ids
-        has_loss[plain_rows] = ~is_end[plain_rows] if self.eod_mask_loss else True
-        if not (self.reset_position_ids or self.cu_seqlens):
-            is_end[plain_rows] = False
+        if len(plain_rows):
+            if self.eod_ids is not None:
+                eod_ids = self.eod_ids[rows.source[plain_rows], None]
+                is_end[plain_rows] = windows[plain_rows, :-1] == eod_ids
+            has_loss[plain_rows] = ~is_end[plain_rows] if self.eod_mask_loss else True
+            if not (self.reset_position_ids or self.cu_seqlens):
+                is_end[plain_rows] = False
 
         arrays["loss_mask"][:] = has_loss
         pieces = _pieces(is_end)
         self._restart_positions(arrays, pieces)
-        if not self.reset_position_ids:
+        if len(plain_rows) and not self.reset_position_ids:
             arrays["position_ids"][plain_rows] = self._positions
         if self.cu_seqlens or not self.is_plain.all():
             self._add_bounds(arrays, pieces)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.loading.samples.marks_reader import StoredMarksReader
 from feedline.loading.samples.protocol import Decode, Document
 from feedline.loading.samples.windows import Part, Windows, overlapping_windows
 from feedline.order.permutation import Ints
@@ -50,6 +51,10 @@ class MarkedWindows:
         self._rows = Windows(packed_parts, seq_length, stride=seq_length)
         self._windows = Windows(other_parts, seq_length + 1, stride=seq_length)
         self._dtype = np.result_type(self._rows.dtype, self._windows.dtype)
+        self._marks_readers = {
+            windows: StoredMarksReader(windows.parts, windows.length)
+            for windows in (self._rows, self._windows)
+        }
 
         self.sizes = [self._of(source).sizes[source] for source in range(len(sources))]
         self.sample_tokens: int | None = seq_length
@@ -58,25 +63,22 @@ class MarkedWindows:
 
     def gather(self, source: Ints, sample: Ints) -> Marked:
         """Two arrays of (rows, seq_length + 1)."""
-        batch = self._allocate(len(source))
         is_packed = self._is_packed[source]
-        for windows, chosen in ((self._rows, is_packed), (self._windows, ~is_packed)):
-            rows = np.flatnonzero(chosen)
-            if len(rows):
-                batch.tokens[rows, : windows.length] = windows.gather(source[rows], sample[rows])
-                rows = rows[self._reads_marks[source[rows]]]
-                self._gather_marks(windows, source[rows], sample[rows], batch.marks, rows)
-        _end_packed_rows(batch, is_packed)
+        if is_packed.all() or not is_packed.any():
+            return self._gather_alike(source, sample)
+        shape = (len(source), self._seq_length + 1)
+        batch = Marked(np.empty(shape, self._dtype), np.empty(shape, np.uint8))
+        for rows in (is_packed, ~is_packed):
+            batch.tokens[rows], batch.marks[rows] = self._gather_alike(source[rows], sample[rows])
         return batch
 
     def read_consecutive(self, source: int, first: int, count: int) -> list[Marked]:
-        windows = self._of(source)
-        batch = self._allocate(count)
-        batch.tokens[:, : windows.length] = windows.read_consecutive(source, first, count)
+        tokens = self._of(source).read_consecutive(source, first, count)
         if self._reads_marks[source]:
-            batch.marks[:, : windows.length] = self._read_marks(source, first, count)
-        _end_packed_rows(batch, np.full(count, self._is_packed[source]))
-        return list(map(Marked, batch.tokens, batch.marks))
+            marks = self._read_marks(source, first, count)
+        else:
+            marks = np.broadcast_to(np.uint8(HAS_LOSS), tokens.shape)
+        return list(map(Marked, *self._full_length(tokens, marks)))
 
     def fingerprints(self, source: int) -> list[str]:
         return self._of(source).fingerprints(source)
@@ -101,21 +103,31 @@ class MarkedWindows:
     def _of(self, source: int) -> Windows:
         return self._rows if self._is_packed[source] else self._windows
 
-    def _allocate(self, rows: int) -> Marked:
-        shape = (rows, self._seq_length + 1)
-        return Marked(np.empty(shape, self._dtype), np.full(shape, HAS_LOSS, np.uint8))
-
-    def _gather_marks(
-        self, windows: Windows, source: Ints, sample: Ints, marks: Marks, rows: Ints
-    ) -> None:
-        """Put the samples' marks into these `rows` of `marks`."""
+    def _gather_alike(self, source: Ints, sample: Ints) -> Marked:
+        """For sources that are all packed, or all not."""
+        windows = self._of(int(source[0]))
+        reader = self._marks_readers[windows]
+        tokens = windows.gather(source, sample)
         part_numbers, starts, is_whole = windows.locate(source, sample)
-        for number in set(part_numbers[is_whole].tolist()):
-            chosen = is_whole & (part_numbers == number)
-            found = windows.parts[number].stream.marks.read_many(starts[chosen], windows.length)
-            marks[rows[chosen], : windows.length] = found
-        for n in np.flatnonzero(~is_whole):
-            marks[rows[n], : windows.length] = self._read_marks(int(source[n]), int(sample[n]), 1)
+        is_quick = is_whole & reader.can_read(part_numbers, starts)
+        if is_quick.all():
+            return self._full_length(tokens, reader.read(part_numbers, starts))
+        marks = np.full(tokens.shape, HAS_LOSS, np.uint8)
+        if is_quick.any():
+            marks[is_quick] = reader.read(part_numbers[is_quick], starts[is_quick])
+        for row in np.flatnonzero(~is_quick & self._reads_marks[source]):
+            marks[row] = self._read_marks(int(source[row]), int(sample[row]), 1)
+        return self._full_length(tokens, marks)
+
+    def _full_length(self, tokens: NDArray[Any], marks: Marks) -> Marked:
+        """Packed rows get their last token once more."""
+        if tokens.shape[1] > self._seq_length:
+            return Marked(tokens, marks)
+        last_marks = np.full((len(marks), 1), STARTS_PIECE, np.uint8)
+        return Marked(
+            np.concatenate([tokens, tokens[:, -1:]], axis=1),
+            np.concatenate([marks, last_marks], axis=1),
+        )
 
     def _read_marks(self, source: int, first: int, count: int) -> Marks:
         windows = self._of(source)
@@ -124,8 +136,3 @@ class MarkedWindows:
         for chunk in chunks[1:]:
             chunk[0] |= STARTS_PIECE  # a split may have cut this dataset inside a document
         return overlapping_windows(np.concatenate(chunks), count, windows.length, self._seq_length)
-
-
-def _end_packed_rows(batch: Marked, is_packed: NDArray[np.bool_]) -> None:
-    batch.tokens[is_packed, -1] = batch.tokens[is_packed, -2]
-    batch.marks[is_packed, -1] = STARTS_PIECE

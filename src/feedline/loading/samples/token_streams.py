@@ -18,9 +18,6 @@ from feedline.tokens.search import IndexMarks, documents_in
 class MarksReader(Protocol):
     def read(self, start: int, stop: int) -> Marks: ...
 
-    def read_many(self, starts: NDArray[np.int64], length: int) -> Marks:
-        """(starts, length)."""
-
 
 class TokenStream(Protocol):
     """All that `Windows` knows of a format. Places count tokens from the stream's start."""

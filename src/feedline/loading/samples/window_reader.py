@@ -1,23 +1,28 @@
 """The Loader's inner loop: one batch of windows from local files, as one array."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline.loading.samples.mapping import MappedTokens
-from feedline.loading.samples.token_streams import TokenStream
 
 MAX_MAPPED_FILES = 16  # each stays open
 _BATCHES_BETWEEN_TRIES = 256
 
 
+class _Stream(Protocol):
+    def read_many(self, starts: Iterable[int], length: int) -> list[bytes]: ...
+
+    def map_if_cached(self) -> MappedTokens | None: ...
+
+
 class WindowReader:
     """Reads the files until they are all in the page cache, and maps them from then on."""
 
-    def __init__(self, streams: Sequence[TokenStream], length: int, dtype: np.dtype[Any]) -> None:
+    def __init__(self, streams: Sequence[_Stream], length: int, dtype: np.dtype[Any]) -> None:
         self._streams = streams
         self._length = length
         self._dtype = dtype
