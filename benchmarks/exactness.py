@@ -42,6 +42,7 @@ def compare(name, every):
     engine = choose_engine(load_tokenizer(path))
     library = makers_encoder(path)
     documents = [json.loads(line)["text"] for line in corpus("docs").read_bytes().splitlines()]
+    special_tokens = special_tokens_in(path)
     digest = hashlib.sha256()
     counts = []
     for texts, stride in ((code_point_texts(), 1), (documents, every)):
@@ -53,15 +54,17 @@ def compare(name, every):
             compared = batch[::stride]
             results = zip(compared, ours.rows()[::stride], library(compared), strict=True)
             for text, found, wanted in results:
-                if found != wanted and spells_special_token(text):
+                if found != wanted and any(token in text for token in special_tokens):
                     (wanted,) = engine.reference.encode([text])  # which keeps the token as text
                 differing += found != wanted
         counts.append(f"{differing} of {len(texts[::stride]):,}")
     return name, engine.name, *counts, digest.hexdigest()[:8]
 
 
-def spells_special_token(text):
-    return any(token in text for token in ("<s>", "</s>", "<unk>", "<pad>", "[PAD]", "[MASK]"))
+def special_tokens_in(path):
+    """Those of a tokenizer.json. Its library finds them in text, and the others do not."""
+    tokens = json.loads(path.read_bytes()).get("added_tokens", []) if path.suffix == ".json" else []
+    return [token["content"] for token in tokens if token["special"]]
 
 
 def main():

@@ -252,6 +252,7 @@ def _qwen_encoder():
     source = (MAKERS / "dashscope/tokenizers/qwen_tokenizer.py").read_text()
     module = {"Tokenizer": object}
     exec(source.replace("from .tokenizer_base import Tokenizer", ""), module)
+    module["_CHUNK_SIZE"] = 10**9  # this client cuts long texts, and the model's tokenizer does not
     library = module["QwenTokenizer"](str(QWEN_RANKS))
     return lambda texts: [library.encode(text, allowed_special=set()) for text in texts]
 
