@@ -9,6 +9,7 @@ import pytest
 from support import chats, families
 from support.chats import RECORDS, assistant, stored, user, write_jsonl
 from support.commands import documents_in, files_in, jsonl, manifest_of, origins_in, refusal, run
+from support.crashing import launch
 
 QWEN = chats.template_text("qwen2_5")
 TWIN = chats.template_text("qwen2_5_training")
@@ -37,6 +38,15 @@ def test_the_dataset_holds_transformers_ids_and_masks_on_any_workers(prepare, ex
     assert stored("a/out") == expected(records)
     assert Path("a/out.meta/chat_template.jinja").read_text() == QWEN
     prepare("in.jsonl", "--chat", "--workers", 2, "--engine", "reference", output="b/out")
+    assert files_in("a") == files_in("b")
+
+
+def test_two_ranks_shuffle_and_pack_chats_into_the_same_bytes(prepare, tokenizer):
+    write_jsonl("in.jsonl", list(RECORDS.values()) * 8)
+    words = ["in.jsonl", "--chat", "--shuffle", "--pack", 512]
+    prepare(*words, output="a/out")
+    statuses, texts = launch(["prepare", *words, "--tokenizer", tokenizer, "-o", "b/out"], 2)
+    assert statuses == [0, 0], texts
     assert files_in("a") == files_in("b")
 
 

@@ -20,6 +20,7 @@ MODELS = [
     ("qwen2_5", "Qwen 2 and 3", {}),
     ("qwen3", "Qwen 2 and 3", {}),
     ("qwen3_thinking_2507", "Qwen 2 and 3", {}),
+    ("nemotron_3_nano", "Llama 3", {}),
     ("gemma", "Gemma", {}),
     ("gemma3", "Gemma", {}),
     ("mistral", "Mistral", {}),

@@ -92,7 +92,9 @@ class DerivedMask:
             if "".join(leads).strip():
                 raise UncertainError("the template writes no prompt for an answer")
             return [""]
-        cuts = {len(self._prompt), *(cut.start() for cut in _HEADER_CUTS.finditer(self._prompt))}
+        header = self._prompt.partition("<think>")[0]
+        cuts = {len(self._prompt), len(header)}
+        cuts.update(cut.start() for cut in _HEADER_CUTS.finditer(header))
         starts = [self._prompt[:cut] for cut in sorted(cuts - {0}, reverse=True)]
         shared = next((s for s in starts if all(lead.startswith(s) for lead in leads)), None)
         if shared is None:
