@@ -143,7 +143,7 @@ def _measure_groups(groups: Groups, options: PackOptions, span: range) -> Iterat
 
 
 class _LoadedGroup(NamedTuple):
-    """All of a group's tokens, and where the documents that are kept lie among them."""
+    """A row of padding and then all of a group's tokens, and where the kept documents lie there."""
 
     tokens: NDArray[Any]
     marks: Marks | None  # only if they hold a loss mask
@@ -172,14 +172,13 @@ class _Packer:
 
     def _load(self, batches: Iterable[Documents], token_count: int) -> _LoadedGroup:
         ranges = self.groups.ranges
-        # Padding is first copied from the start of these arrays, so they hold a row at least.
-        size = max(token_count, self.options.row_length)
-        tokens = np.empty(size, ranges.dtype)
-        marks = np.empty(size, np.uint8) if ranges.masked else None
+        filled = self.options.row_length
+        tokens = np.empty(filled + token_count, ranges.dtype)
+        tokens[:filled] = self.pad_id or 0
+        marks = np.zeros(len(tokens), np.uint8) if ranges.masked else None
         starts = []
         lengths = []
         origins = []
-        filled = 0
         for documents in batches:
             whole, kept = self.options.kept_lengths(documents)
             starts.append(filled + offsets_of(whole)[:-1][kept > 0])
@@ -218,22 +217,21 @@ class _Packer:
         row_length = self.options.row_length
         last_pieces = np.flatnonzero(np.diff(pieces.row, append=pieces.rows))
         padding = row_length - (pieces.offset + pieces.length)[last_pieces]
-        # Each row's padding is one more slice, which is copied from anywhere and then overwritten.
+        # Each row's padding is one more slice, taken from the start of the group's arrays.
         sources = group.starts[pieces.document] + pieces.document_offset
         sources = np.insert(sources, last_pieces + 1, 0)
         lengths = np.insert(pieces.length, last_pieces + 1, padding)
         tokens = gather(group.tokens, sources, lengths)
         if group.marks is None:
-            marks = np.full(len(tokens), HAS_LOSS, np.uint8)
+            slice_marks = np.full(len(pieces.row), HAS_LOSS, np.uint8)
+            marks = np.repeat(np.insert(slice_marks, last_pieces + 1, 0), lengths)
         else:
             marks = gather(group.marks, sources, lengths)
-
-        padding_starts = np.arange(1, pieces.rows + 1) * row_length - padding
-        padded = places_of(padding_starts, padding)
-        last_tokens = np.repeat(tokens[padding_starts - 1], padding)
-        tokens[padded] = last_tokens if self.pad_id is None else self.pad_id
-        marks[padded] = 0
         marks[offsets_of(lengths)[:-1][lengths > 0]] |= STARTS_PIECE
+        if self.pad_id is None:
+            padding_starts = np.arange(1, pieces.rows + 1) * row_length - padding
+            last_tokens = tokens[padding_starts - 1]
+            tokens[places_of(padding_starts, padding)] = np.repeat(last_tokens, padding)
         return Documents(
             tokens=tokens,
             lengths=np.full(pieces.rows, row_length, np.int32),
