@@ -20,6 +20,10 @@ from support.counting import write_tokens
 from support.crashing import launch
 from support.marked import marks_in, pieces_in, random_chats, tokens_in, unpacked, write_masked
 
+from feedline import Loader
+
+STORED = Path(__file__).parents[1] / "stored/packed"
+
 
 def merge(*words, output="merged", call=run):
     return call("merge", *words, "-o", output, "--workers", 1)
@@ -84,7 +88,8 @@ def test_the_rows_are_the_same_by_whatever_way_they_were_packed(prepare, corpus)
 
 def test_a_mask_is_kept_through_shuffles_merges_and_repacking():
     chats = random_chats(300, 30)
-    write_masked("chats", [*chats, ([5, 6], [0, 0])])
+    templates = {"chat_template.jinja": b"{{ messages }}", "tool_use.jinja": b"{{ tools }}"}
+    write_masked("chats", [*chats, ([5, 6], [0, 0])], meta_files=templates)
     assert flat("chats") == [ids for ids, _ in chats]
     starts = [int(n == 0) for ids, _ in chats for n in range(len(ids))]
     assert marks_in("chats") == ([bit for _, loss in chats for bit in loss], starts)
@@ -93,6 +98,7 @@ def test_a_mask_is_kept_through_shuffles_merges_and_repacking():
     summary = merge("chats", "--shuffle", "--pack", 8, "--too-long", "split", output="narrow").out
     assert "as_megatron" in summary
     merge("narrow", "--pack", 32)
+    assert templates.items() <= files_in("merged.meta").items()
     lines = [line for _, line in origins_in("merged")]
     assert sorted(lines) == list(range(1, 301)) != lines
     assert unpacked("merged") == [chats[line - 1] for line in lines]
@@ -193,3 +199,25 @@ def test_inspect_shows_a_true_document_and_its_loss(prepare):
         write_masked("chats", chats, pack, pack and "split")
         shown = json.loads(run("inspect", "chats", "--document", 4, "--json").out)
         assert (shown["ids"], shown["loss"]) == chats[4]
+
+
+def test_the_stored_example_opens_and_is_what_is_written_today():
+    prefix = STORED / "chats"
+    assert "marks" in run("verify", prefix).out
+    data = {"seq_length": 8, "batch_size": 3, "shuffle": "none", "blend": [str(prefix)]}
+    batch = next(Loader({"data": data}))
+    assert batch["tokens"].tolist() == [
+        [41, 42, 43, 44, 51, 52, 53, 54],
+        [21, 22, 23, 24, 25, 26, 27, 28],
+        [11, 12, 13, 29, 30, 30, 30, 30],
+    ]
+    assert batch["loss_mask"].tolist() == [
+        [0, 1, 1, 0, 1, 0, 1, 0],
+        [0, 0, 0, 1, 1, 1, 1, 0],
+        [1, 1, 0, 1, 0, 0, 0, 0],
+    ]
+    lines = (STORED / "chats.jsonl").read_text().splitlines()
+    chats = [tuple(json.loads(json.loads(line)["text"])) for line in lines]
+    assert unpacked(prefix) == chats
+    assert content(write_masked("new", chats, pack=8, too_long="split")) == content(prefix)
+    assert manifest_of("new")["fingerprint"] == manifest_of(prefix)["fingerprint"]

@@ -21,7 +21,6 @@ from feedline.preparing.packing import pack_documents, packed_records
 from feedline.reporting import Reporter
 from feedline.tokens.documents import Documents, Position
 from feedline.tokens.meta import (
-    CHAT_TEMPLATE,
     NO_INPUT,
     SKIPPED,
     TOKENIZER,
@@ -241,12 +240,17 @@ def _summed_records(inputs: list[MergeInput]) -> dict[str, int]:
     return dict(total)
 
 
+def _chat_templates(meta: Meta) -> dict[str, bytes]:
+    paths = storage.glob("*.jinja", meta.folder)
+    return {os.path.basename(path): storage.read_bytes(path) for path in paths}
+
+
 def _carry_files(tokenizer_holder: Meta | None, metas: list[Meta], folder: str) -> None:
-    """The tokenizer, the chat template if there is just one, and the lists of skipped records."""
-    paths = [storage.join(m.folder, CHAT_TEMPLATE) for m in metas if m.manifest.is_masked]
-    templates = {storage.read_bytes(path) for path in paths if storage.exists(path)}
-    if len(templates) == 1:
-        storage.write_bytes(os.path.join(folder, CHAT_TEMPLATE), templates.pop())
+    """The tokenizer, the chat templates if all have the same, and the lists of skipped records."""
+    templates = [_chat_templates(meta) for meta in metas if meta.manifest.is_masked]
+    if templates and all(other == templates[0] for other in templates):
+        for name, content in templates[0].items():
+            storage.write_bytes(os.path.join(folder, name), content)
     if tokenizer_holder:
         storage.copy_folder(tokenizer_holder.tokenizer_path, os.path.join(folder, TOKENIZER))
     paths = [storage.join(m.folder, SKIPPED) for m in metas if m.manifest.records.get("bad")]

@@ -3,12 +3,10 @@
 import contextlib
 import hashlib
 import os
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -27,9 +25,15 @@ from feedline.preparing.assembly import (
 )
 from feedline.preparing.pack_options import PackOptions
 from feedline.preparing.packing import pack_documents, packed_records
+from feedline.preparing.record_counts import (
+    list_skipped,
+    no_documents_error,
+    record_counts,
+    skipped_records,
+    summed,
+)
 from feedline.preparing.segments import NumberedSegment, Segment, SegmentStore, number_segments
 from feedline.preparing.tokenize import Tokenizing, tokenize
-from feedline.reporting import Reporter
 from feedline.tokenizing.reference import Reference
 from feedline.tokens.documents import Documents, Position
 from feedline.tokens.meta import (
@@ -44,7 +48,6 @@ from feedline.tokens.meta import (
 # The keys to sort by, from a file's number, record numbers in it, and all files' record counts.
 SortKeys = Callable[[int, NDArray[np.int64], Sequence[int]], NDArray[np.uint64]]
 
-_SHOWN_RECORDS = 10
 _SAMPLE_BYTES = 32 << 10
 
 
@@ -87,14 +90,14 @@ def prepare(executor: Executor, corpus: Corpus, prefix: str, plan: Preparation) 
             segments = _first_documents(segments, enough, store)
         numbered = number_segments(segments)
         if not any(segment.size.documents for segment in segments):
-            raise _no_documents_error(corpus, numbered, store)
-        for reason, count in _summed(segment.noted for segment in segments).items():
+            raise no_documents_error(corpus, numbered, store)
+        for reason, count in summed(segment.noted for segment in segments).items():
             executor.report.say(plan.notes[reason].format(count=count))
 
         ranges = _in_input_order(executor, numbered, store)
         if plan.sort_keys:
             ranges = _in_key_order(job, corpus, plan, ranges, numbered, store)
-        records = _record_counts(segments, kept=ranges.total.documents)
+        records = record_counts(segments, kept=ranges.total.documents)
         packed = None
         if plan.pack:
             packed = pack_documents(job, ranges, plan.pack, _pad_id(plan))
@@ -115,8 +118,8 @@ def prepare(executor: Executor, corpus: Corpus, prefix: str, plan: Preparation) 
             for name, content in plan.meta_files.items():
                 storage.write_bytes(os.path.join(meta_folder, name), content)
             if manifest.records["bad"]:
-                skipped = _skipped_records(corpus, numbered, store)
-                _list_skipped(skipped, os.path.join(meta_folder, SKIPPED), executor.report)
+                skipped = skipped_records(corpus, numbered, store)
+                list_skipped(skipped, os.path.join(meta_folder, SKIPPED), executor.report)
 
         return assembly.publish(manifest, add_files)
 
@@ -254,68 +257,3 @@ def _in_key_order(
     sorted_ranges = sort_documents(job, ranges, read_keyed, plan.count)
     job.executor.on_rank_zero(store.remove_documents)
     return sorted_ranges
-
-
-def _record_counts(segments: list[Segment], kept: int) -> dict[str, int]:
-    read = sum(segment.records for segment in segments)
-    bad = sum(segment.skipped for segment in segments)
-    documents = sum(segment.size.documents for segment in segments)
-    dropped = _summed(segment.dropped for segment in segments)
-    return {
-        "read": read,
-        "kept": kept,
-        "empty": read - documents - bad - sum(dropped.values()),
-        "bad": bad,
-        "past_count": documents - kept,
-        **dropped,
-    }
-
-
-def _summed(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
-    total: Counter[str] = Counter()
-    for count in counts:
-        total.update(count)
-    return dict(sorted(total.items()))
-
-
-class _SkippedRecord(msgspec.Struct):
-    """A line of `skipped.jsonl`."""
-
-    file: str
-    line: int
-    cause: str
-
-    def __str__(self) -> str:
-        return f"{self.file}, line {self.line:,}: {self.cause}"
-
-
-def _skipped_records(
-    corpus: Corpus, numbered: list[NumberedSegment], store: SegmentStore
-) -> Iterator[_SkippedRecord]:
-    for entry in numbered:
-        path = corpus.inputs[entry.segment.file_range.file].path
-        for skipped in store.read_skipped(entry.segment):
-            yield _SkippedRecord(path, entry.lines_before + skipped.line, skipped.cause)
-
-
-def _list_skipped(records: Iterator[_SkippedRecord], path: str, report: Reporter) -> None:
-    with open(path, "wb") as file:
-        for number, record in enumerate(records):
-            file.write(msgspec.json.encode(record) + b"\n")
-            if number < _SHOWN_RECORDS:
-                report.say(f"Skipped {record}")
-
-
-def _no_documents_error(
-    corpus: Corpus, numbered: list[NumberedSegment], store: SegmentStore
-) -> InputError:
-    files = corpus.inputs[0].path
-    if len(corpus.inputs) > 1:
-        files += f" and {len(corpus.inputs) - 1:,} more"
-    read = sum(entry.segment.records for entry in numbered)
-    cause = f"all {read:,} records are empty or bad." if read else "there are no records."
-    if no_loss := sum(entry.segment.dropped.get("no_loss", 0) for entry in numbered):
-        cause = f"of {read:,} records, {no_loss:,} have no token with loss, and none is left."
-    if first := next(_skipped_records(corpus, numbered, store), None):
-        cause += f" The first is {first}"
-    return InputError(f"No document comes from {files}: {cause}")

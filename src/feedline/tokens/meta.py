@@ -26,7 +26,6 @@ from feedline.tokens.marks import MARKS, MarksFile, open_marks
 VERSION = 1
 MARKED_VERSION = 2  # of a manifest with marks, which feedline 0.1.0 must refuse
 MANIFEST = "manifest.json"
-CHAT_TEMPLATE = "chat_template.jinja"
 SKIPPED = "skipped.jsonl"
 TOKENIZER = "tokenizer"
 NO_INPUT = 0xFFFFFFFF  # the origin of a document that was merged in without one
