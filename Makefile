@@ -46,7 +46,8 @@ clean:
 install-beside = rm -rf .venv-test/$(1) && \
 	.venv-test/bin/pip install --quiet --no-deps --no-compile --target .venv-test/$(1) $(2)
 
-.venv-test/side-ready: .venv-test/ready tests/real-tokenizers.txt
+.venv-test/side-ready: .venv-test/ready tests/real-tokenizers.txt tests/torchtitan.txt
 	$(call install-beside,makers,-r tests/real-tokenizers.txt)
 	$(call install-beside,tokenizers-1,tokenizers==1.0.0)
+	$(call install-beside,torchtitan,-r tests/torchtitan.txt)
 	touch $@

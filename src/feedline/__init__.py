@@ -14,6 +14,8 @@ _HOMES = {
     "FeedlineError": "errors",
     "JsonlDataset": "corpus.jsonl_dataset",
     "Loader": "loading.loader",
+    "LoaderDataModule": "adapters.data_module",
+    "LoaderTrainer": "adapters.trainer",
     "Mixer": "mixing.mixer",
     "MixerGRPOTrainer": "rl.trainer",
     "PolicyContext": "mixing.context",
@@ -28,7 +30,12 @@ _HOMES = {
     "WeightedSampler": "mixing.sampler",
 }
 
-_NEEDED_EXTRAS = {"MixerGRPOTrainer": "rl"}  # without it, even looking the name up fails
+# Without its extra, even looking such a name up fails.
+_NEEDED_EXTRAS = {
+    "LoaderDataModule": "lightning",
+    "LoaderTrainer": "transformers",
+    "MixerGRPOTrainer": "rl",
+}
 
 
 def __getattr__(name: str) -> Any:

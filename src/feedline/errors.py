@@ -7,7 +7,12 @@ import os
 import warnings
 from collections.abc import Iterable
 
-_EXTRAS = {"train": ("torch", "safetensors", "tensorboard"), "rl": ("torch", "trl", "math_verify")}
+_EXTRAS = {
+    "train": ("torch", "safetensors", "tensorboard"),
+    "rl": ("torch", "trl", "math_verify"),
+    "transformers": ("torch", "transformers", "accelerate"),
+    "lightning": ("torch", "lightning"),
+}
 
 
 class FeedlineError(Exception):

@@ -11,6 +11,7 @@ _SLOW_IMPORTS = [
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama.modeling_llama",
     "feedline.rl.run",
+    "lightning.pytorch",
 ]
 
 

@@ -3,9 +3,10 @@
 import copy
 import importlib.util
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from feedline.errors import FeedlineError, require_extra, suggestion
+from feedline.loading import callers
 from feedline.loading.batches import Batch, BatchBuilder, PassBuilder
 from feedline.loading.opening import NoSamplesError, OpenSplit, check_same_tokenizer, open_split
 from feedline.loading.read_ahead.readers import ReadSettings
@@ -17,6 +18,7 @@ from feedline.runs.files import RecipeSource, open_recipe
 from feedline.storage.sizes import parse_bytes
 
 if TYPE_CHECKING:
+    from feedline.loading.formatted_batches import FormattedBatches
     from feedline.loading.megatron_samples import MegatronSamples
     from feedline.loading.torch_batches import TorchBatches
 
@@ -87,6 +89,8 @@ class Loader:
         return True
 
     def __iter__(self) -> "Loader":
+        if self._stream.pass_steps is None:
+            callers.warn_of_lightning()
         self._stream.restart_finished_pass()
         return self
 
@@ -106,18 +110,47 @@ class Loader:
 
         It is plain JSON values, the same on every rank.
         """
+        callers.warn_of_distributed_checkpoint()
         return self._stream.state(step)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state, which may have had other sources, shares, sizes and ranks."""
         self._stream.load(state)
 
-    def as_torch(self) -> "TorchBatches":
-        """An `IterableDataset` of these batches as tensors, for `DataLoader(batch_size=None)`."""
+    @overload
+    def as_torch(self) -> "TorchBatches": ...
+
+    @overload
+    def as_torch(
+        self,
+        format: Literal["feedline", "transformers"],
+        microbatch_size: int | None = None,
+        flatten: bool = False,
+    ) -> "FormattedBatches": ...
+
+    def as_torch(
+        self,
+        format: Literal["feedline", "transformers"] | None = None,
+        microbatch_size: int | None = None,
+        flatten: bool = False,
+    ) -> "TorchBatches | FormattedBatches":
+        """An `IterableDataset` of these batches as tensors, for `DataLoader(batch_size=None)`.
+
+        With any argument it needs no DataLoader, and torch.distributed.checkpoint can save it.
+
+        Args:
+            format: "feedline" keeps the Loader's keys. "transformers" gives the arguments of a
+                causal model, for `model(**batch).loss`.
+            microbatch_size: serve each step in parts of this many rows.
+            flatten: for "transformers", lay a microbatch's rows end to end in one row.
+        """
         _require_torch()
+        from feedline.loading.formatted_batches import FormattedBatches
         from feedline.loading.torch_batches import TorchBatches
 
-        return TorchBatches(self._stream)
+        if format is None and microbatch_size is None and not flatten:
+            return TorchBatches(self)
+        return FormattedBatches(self, format or "feedline", microbatch_size, flatten)
 
     def as_megatron(self, samples: int | None = None, start: int = 0) -> "MegatronSamples":
         """A map-style dataset of all ranks' rows by global sample number, with Megatron's keys.

@@ -6,8 +6,8 @@ taken through one of them moves the loader too.
 
 import copy
 import weakref
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Protocol
 
 from feedline.errors import FeedlineError
 from feedline.loading.batches import Batch, BatchBuilder
@@ -19,10 +19,26 @@ from feedline.loading.read_ahead.readers import (
     StepReader,
 )
 from feedline.mixing.mix import Mix
-from feedline.mixing.state import parse_state
+from feedline.mixing.state import InconsistentStateError, parse_state
 
 if TYPE_CHECKING:
     from feedline.loading.worker_link import WorkerLink  # imports torch
+
+_IF_TAKEN_APART = (
+    "If it came through torch.distributed.checkpoint, the checkpoint may be sound: that loads only "
+    "the keys of the present sources. Keep a dropped source, with weight 0, and from then on save "
+    'loader.as_torch(format="feedline"), whose state stays in one piece.'
+)
+
+
+class StreamOwner(Protocol):
+    """A `Loader`, as its views see it. They draw through it, so a subclass's methods count."""
+
+    _stream: "BatchStream"
+
+    def __iter__(self) -> Iterator[Batch]: ...
+    def __next__(self) -> Batch: ...
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
 class BatchStream:
@@ -36,6 +52,8 @@ class BatchStream:
         self.settings = settings
         self.workers: WorkerLink | None = None  # set by the first `TorchBatches`
         self._stride = stride
+        self._holds_steps = False
+        self.held_step: int | None = None  # served, but not consumed yet
         asked_for = self.split.table.read_ahead is not None
         self._reads_ahead = self.split.samples.high_latency or asked_for
         self._reader: StepReader | None = None  # while reading ahead
@@ -56,6 +74,7 @@ class BatchStream:
         return self
 
     def __next__(self) -> Batch:
+        self.release()
         step = self.mix.upcoming()
         if step is None:
             self.close()
@@ -66,9 +85,25 @@ class BatchStream:
         except BaseException:
             self.close()  # the step is not consumed, so the next call reads it afresh
             raise
-        self.mix.consume(step)
-        self.pass_over(self._stride - 1)
+        self.held_step = step
+        if not self._holds_steps:
+            self.release()
         return batch
+
+    def hold_next(self, owner: StreamOwner) -> Batch | None:
+        """The owner's next batch, or None at the end. No state counts it until `release`."""
+        self._holds_steps = True
+        try:
+            return next(owner, None)
+        finally:
+            self._holds_steps = False
+
+    def release(self) -> None:
+        """Count the held step, if there is one, as consumed."""
+        if self.held_step is not None:
+            self.mix.consume(self.held_step)
+            self.held_step = None
+            self.pass_over(self._stride - 1)
 
     def restart_finished_pass(self) -> None:
         if self.pass_steps is not None and self.step >= self.pass_steps:
@@ -94,6 +129,12 @@ class BatchStream:
         return self.mix.state(step)
 
     def load(self, state: Mapping[str, Any]) -> None:
+        try:
+            self._load(state)
+        except InconsistentStateError as error:
+            raise FeedlineError(f"{error} {_IF_TAKEN_APART}") from None
+
+    def _load(self, state: Mapping[str, Any]) -> None:
         saved = parse_state(state)
         builder = self.builder
         mix = self.mix.branch()
@@ -129,7 +170,8 @@ class BatchStream:
     def _use(self, mix: Mix) -> None:
         self.close()
         self.mix = mix
-        self._on_demand = OnDemandReader(self.builder, mix, self.settings)
+        self.held_step = None
+        self._on_demand: OnDemandReader = OnDemandReader(self.builder, mix, self.settings)
 
     def _running_reader(self) -> StepReader:
         if self._reader is None or self._reader.was_forked():

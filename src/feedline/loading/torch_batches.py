@@ -1,5 +1,6 @@
 """A `Loader`'s batches as tensors, for a torch `DataLoader` with any number of workers."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,8 +9,9 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from feedline.errors import FeedlineError, warn
+from feedline.loading import callers
 from feedline.loading.batches import Batch
-from feedline.loading.stream import BatchStream
+from feedline.loading.stream import StreamOwner
 from feedline.loading.worker_link import WorkerLink
 from feedline.mixing.state import parse_state
 from feedline.order.hashing import derive_key
@@ -18,13 +20,15 @@ from feedline.order.hashing import derive_key
 class TorchBatches(IterableDataset[Batch]):
     """Without workers this moves the loader itself. Worker w of n serves every n-th step."""
 
-    def __init__(self, stream: BatchStream) -> None:
+    def __init__(self, loader: StreamOwner) -> None:
+        stream = loader._stream
         if stream.workers is None:
             stream.workers = WorkerLink()
+        self._loader = loader
         self._stream = stream
         self._link = stream.workers
         self._is_training = stream.pass_steps is None
-        self._worker_stream: BatchStream | None = None  # only in a worker
+        self._worker_loader: StreamOwner | None = None  # only in a worker
         self._was_restored = False  # whether that has loaded a state and not served from it yet
 
     def __iter__(self) -> Iterator[Batch]:
@@ -32,31 +36,45 @@ class TorchBatches(IterableDataset[Batch]):
         if worker is None:
             self._warn_of_a_repeat()
             self._link.first_step = None
-            self._stream.restart_finished_pass()
-            return map(as_tensors, self._stream)
+            return map(as_tensors, self._loader)
         if self._is_training and self._link.copy_is_stale:
             # An error raised right here would kill the worker, and never reach the user.
             return iter(_refuse_stale_worker, None)
         if worker.id == 0:
             self._warn_of_a_repeat()
             self._link.first_step = self._stream.step
-        if self._worker_stream is None or not self._was_restored:
-            self._worker_stream = self._stream.for_worker(worker.num_workers)
-            self._worker_stream.restart_finished_pass()
-            self._worker_stream.pass_over(worker.id)
+        if self._worker_loader is None or not self._was_restored:
+            self._worker_loader = self._copy_for_worker(worker.num_workers)
+            iter(self._worker_loader)  # starts a finished pass again
+            self._worker_loader._stream.pass_over(worker.id)
         self._was_restored = False
-        return map(as_tensors, self._worker_stream)
+        return map(as_tensors, iter(self._worker_loader.__next__, None))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Changes nothing. Accelerate calls it before each loop over a prepared DataLoader."""
+        prepared = callers.prepared_by_accelerate()
+        if prepared is None:
+            return
+        is_sharded = self._stream.settings.world_size > 1
+        if prepared.crashes or (prepared.shards and is_sharded):
+            raise FeedlineError(callers.ACCELERATE_REFUSAL)
+        if self._is_training:
+            warn(
+                "A prepared DataLoader fetches ahead, so the Loader's state is past the batch in "
+                f"use, and a resume from it would lose a step. {callers.ACCELERATE_WAY}"
+            )
 
     def state_dict(self) -> dict[str, Any]:
         """For torchdata's StatefulDataLoader, which calls it in each worker."""
-        stream = self._worker_stream or self._stream
+        callers.warn_of_distributed_checkpoint()
+        stream = (self._worker_loader or self._loader)._stream
         # Its snapshots track each key by itself; in a list the state stays in one piece.
         return {"loader": [stream.mix.state()], "rules": self._rules_digest()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         worker = get_worker_info()
         if worker is None:
-            self._stream.load(state["loader"][0])
+            self._loader.load_state_dict(state["loader"][0])
             return
         saved_length = parse_state(state["loader"][0]).settings.get("seq_length")
         has_new_length = saved_length != self._stream.split.table.seq_length
@@ -67,14 +85,19 @@ class TorchBatches(IterableDataset[Batch]):
                 "itself: loader.load_state_dict(state), with a state from "
                 "loader.state_dict(step=...)."
             )
-        self._worker_stream = self._stream.for_worker(worker.num_workers)
-        self._worker_stream.load(state["loader"][0])
+        self._worker_loader = self._copy_for_worker(worker.num_workers)
+        self._worker_loader.load_state_dict(state["loader"][0])
         self._was_restored = True
         original = self._stream.mix
-        restored = self._worker_stream.mix
+        restored = self._worker_loader._stream.mix
         gets_that_far = original.reaches(restored.step - 1)
         if not gets_that_far or original.state(restored.step) != restored.state():
             self._link.note_other_past()
+
+    def _copy_for_worker(self, workers: int) -> StreamOwner:
+        loader = copy.copy(self._loader)
+        loader._stream = self._stream.for_worker(workers)
+        return loader
 
     def _warn_of_a_repeat(self) -> None:
         step = self._stream.step

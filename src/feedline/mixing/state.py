@@ -20,6 +20,10 @@ _BatchSize = Annotated[int, msgspec.Meta(ge=1, le=MAX_BATCH_SIZE)]
 _Owed = Annotated[float, msgspec.Meta(ge=-MAX_BATCH_SIZE, le=MAX_BATCH_SIZE)]
 
 
+class InconsistentStateError(FeedlineError):
+    """The parts of a state do not fit together."""
+
+
 class SourceIdentity(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a resume compares, to know that a source is still the same."""
 
@@ -200,4 +204,6 @@ def _spread(values: tuple[int, ...], places: Iterable[int], length: int) -> tupl
 
 
 def damaged(cause: str) -> FeedlineError:
-    return FeedlineError(f"The data state is damaged: {cause}. Resume from an earlier checkpoint.")
+    return InconsistentStateError(
+        f"The data state is damaged: {cause}. Resume from an earlier checkpoint."
+    )

@@ -18,6 +18,7 @@ from feedline.storage.versioned import read_versioned, write_json
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 RunKind = Literal["train", "rl"]  # the command, and the recipe's table that has its output_dir
+AdapterKind = Literal["adapter"]  # someone else's trainer, whose checkpoints are its own
 
 RUN_FILE = "run.json"
 STATE_FILE = "data_state.json"
@@ -29,9 +30,15 @@ class RunFile(msgspec.Struct, frozen=True):
     """The content of `run.json`."""
 
     version: int
-    kind: RunKind
+    kind: RunKind | AdapterKind
     folder: str  # the recipe's, where its relative paths start
     tables: dict[str, Any]
+
+    @property
+    def description(self) -> str:
+        if self.kind == "adapter":
+            return "a run of LoaderTrainer or LoaderDataModule"
+        return f"a run of `feedline {self.kind}`"
 
 
 def open_recipe(source: RecipeSource, settings: Iterable[str] = ()) -> Recipe:
@@ -75,7 +82,7 @@ def read_run(folder: str) -> RunFile | None:
     return read_versioned(path, RunFile, _VERSION)
 
 
-def write_run(folder: str, kind: RunKind, recipe: Recipe) -> None:
+def write_run(folder: str, kind: RunKind | AdapterKind, recipe: Recipe) -> None:
     content = RunFile(_VERSION, kind, recipe.folder, recipe.tables)
     write_json(storage.join(folder, RUN_FILE), content)
 

@@ -61,9 +61,7 @@ def open_run(recipe: Recipe, kind: RunKind, own_names: Sequence[str] = ()) -> Ru
         # A checkpoint that was copied here starts a branch, and its data's files may come along.
         _check_nothing_to_lose(path, [] if latest else [STATE_FILE, *own_names])
     elif earlier.kind != kind:
-        raise FeedlineError(
-            f"{path} holds a run of `feedline {earlier.kind}`. Choose another output_dir."
-        )
+        raise FeedlineError(f"{path} holds {earlier.description}. Choose another output_dir.")
     return RunFolder(
         path=path,
         kind=kind,

@@ -18,6 +18,8 @@ def find_checkpoint(source: str) -> Checkpoint | None:
     run = read_run(source)
     if run is None:
         return Checkpoint(source) if storage.exists(storage.join(source, MANIFEST_FILE)) else None
+    if run.kind == "adapter":
+        raise FeedlineError(f"{source} is {run.description}. Load its model as its trainer does.")
     if run.kind != "train":
         raise FeedlineError(
             f"{source} is a run of `feedline {run.kind}`, which saves its models in transformers' "

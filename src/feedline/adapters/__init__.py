@@ -1,0 +1,1 @@
+"""A recipe's data in other people's trainers: transformers and Lightning."""
