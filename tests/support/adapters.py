@@ -220,4 +220,7 @@ def prepare_dataloaders(recipe):
     with pytest.warns(match="would lose a step"):  # this serves every row, as it always has
         batch = first_batch(whole.as_torch(), without_step)
     assert batch["sample"].tolist() == whole.batch(rank)["sample"].tolist()
+    Accelerator(cpu=True, gradient_accumulation_steps=4)
+    with pytest.warns(match="Leave that option out"):
+        whole.as_torch("transformers", microbatch_size=2)
     torch.distributed.destroy_process_group()

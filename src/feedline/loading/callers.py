@@ -4,6 +4,7 @@ They tell a dataset nothing of what they do to it, so only the call stack shows 
 """
 
 import inspect
+import sys
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -47,6 +48,16 @@ def prepared_by_accelerate() -> Prepared | None:
     if kind == "IterableDatasetShard":
         return Prepared(shards=True, crashes=caller.batch_size is None)
     return Prepared(shards=False, crashes=False)
+
+
+def warn_of_accelerates_accumulation() -> None:
+    state = sys.modules.get("accelerate.state")
+    if state and (steps := state.GradientState().num_steps) > 1:
+        warn(
+            f"accelerator.backward divides each loss by gradient_accumulation_steps ({steps}), and "
+            "these losses are shares of their step's mean already. Leave that option out, and "
+            "update when batch.ends_step."
+        )
 
 
 def lightning_is_fetching() -> bool:

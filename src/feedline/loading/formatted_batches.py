@@ -31,6 +31,8 @@ class FormattedBatches(IterableDataset[Microbatch]):
         self._format.check(self._stream)
         if microbatch_size is not None:
             microbatch_size = check_microbatch_size(microbatch_size, self._stream)
+        if format == "transformers" and microbatch_size and self._stream.pass_steps is None:
+            callers.warn_of_accelerates_accumulation()
         self._microbatch_size = microbatch_size
         self._waiting: list[Microbatch] = []  # the rest of the step that the stream holds
 
