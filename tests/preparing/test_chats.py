@@ -6,6 +6,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow import feather
 from support import chats, families
 from support.chats import RECORDS, assistant, stored, user, write_jsonl
 from support.commands import documents_in, files_in, jsonl, manifest_of, origins_in, refusal, run
@@ -90,6 +91,34 @@ def test_parquet_gives_what_jsonl_does_though_it_fills_objects_with_nulls(prepar
     other_tool = {"messages": [user("When?"), chats.calling(day=3)], "tools": chats.TOOLS}
     records = [RECORDS["a tool"], {"messages": TALK}, other_tool]
     pq.write_table(pa.Table.from_pylist(records), "in.parquet")
+    prepare("in.parquet", "--chat")
+    assert stored("out") == expected(records)
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "arrow"])
+def test_values_of_arrows_json_type_are_decoded(prepare, expected, suffix):
+    """`datasets` stores a field so if its type varies from record to record."""
+    contents = pa.array(['"Q1"', '[{"type": "text", "text": "A1"}]'], pa.json_())
+    messages = pa.StructArray.from_arrays([["user", "assistant"], contents], ["role", "content"])
+    sides = {"prompt": json.dumps(TALK[:1]), "completion": '"A1"'}
+    tables = [
+        pa.table({"messages": pa.ListArray.from_arrays([0, 2], messages)}),
+        pa.table({name: pa.array([text], pa.json_()) for name, text in sides.items()}),
+    ]
+    for number, table in enumerate(tables):
+        write = pq.write_table if suffix == "parquet" else feather.write_feather
+        write(table, f"{number}.{suffix}")
+    prepare(f"0.{suffix}", f"1.{suffix}", "--chat")
+    assert stored("out") == expected([{"messages": TALK[:2]}]) * 2
+
+
+def test_a_map_is_an_object_even_if_it_is_empty(prepare, expected):
+    records = [{"messages": [user("Q"), chats.calling(**given)]} for given in ({}, {"day": 3})]
+    function = pa.struct({"name": pa.string(), "arguments": pa.map_(pa.string(), pa.int64())})
+    calls = pa.list_(pa.struct({"function": function}))
+    message = pa.struct({"role": pa.string(), "content": pa.string(), "tool_calls": calls})
+    schema = pa.schema({"messages": pa.list_(message)})
+    pq.write_table(pa.Table.from_pylist(records, schema), "in.parquet")
     prepare("in.parquet", "--chat")
     assert stored("out") == expected(records)
 

@@ -34,6 +34,11 @@ class FileRange(NamedTuple):
     input_bytes: int  # its share of the file's bytes
 
 
+class TableBlock(NamedTuple):
+    rows: list[Any]
+    schema: Any
+
+
 @dataclass(frozen=True)
 class Block:
     """Whole lines, each with its line feed, or a table's rows."""
@@ -44,6 +49,7 @@ class Block:
     input_bytes: int  # its share of the file's bytes
     text: bytes | memoryview = b""
     rows: list[Any] | None = None
+    schema: Any = None  # Arrow's, of those rows
     offset: int = 0  # of the text in a plain file
     last_line_cut: bool = False  # that line is past the limit, and only its start is here
 
@@ -132,7 +138,7 @@ class Corpus:
             file_ranges.append(FileRange(file, start, stop, stop - start))
         return file_ranges
 
-    def _table_blocks(self, file_range: FileRange) -> Iterator[tuple[list[Any], float]]:
+    def _table_blocks(self, file_range: FileRange) -> Iterator[tuple[TableBlock, float]]:
         """Each block's rows, and the share of the range that has been read with it."""
         from feedline.corpus import tables  # imports pyarrow
 
@@ -176,8 +182,6 @@ def _block(
     number: int,
     is_last: bool,
     input_bytes: int,
-    content: TextBlock | list[Any],
+    content: TextBlock | TableBlock,
 ) -> Block:
-    if isinstance(content, TextBlock):
-        return Block(file_range, number, is_last, input_bytes, **content._asdict())
-    return Block(file_range, number, is_last, input_bytes, rows=content)
+    return Block(file_range, number, is_last, input_bytes, **content._asdict())

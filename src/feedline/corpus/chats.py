@@ -3,14 +3,15 @@
 That form is transformers': a list of messages, each with a role and content.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
-from feedline.corpus.blocks import Corpus, too_long_cause
+from feedline.corpus.blocks import Block, Corpus, too_long_cause
 from feedline.corpus.fields import get_field, list_names, no_such_field, type_name
 from feedline.corpus.records import BadRecord, parse_whole
-from feedline.corpus.texts import TextReader
+from feedline.corpus.texts import TextReader, Texts
 from feedline.errors import printable
 
 DEFAULT_KEY = "messages"  # with this key, a record may have any of the forms
@@ -42,6 +43,14 @@ class ChatReader(TextReader):
     def __init__(self, corpus: Corpus, key: str) -> None:
         super().__init__(corpus, key)
         self._decoder = None  # a conversation needs more than one field
+        self._restore_row: Callable[[Any], Any] = dict  # for the table that is being read
+
+    def read(self, block: Block) -> Texts:
+        if block.schema is not None:
+            from feedline.corpus.table_json import restorer_of_objects  # imports pyarrow
+
+            self._restore_row = restorer_of_objects(block.schema)
+        return super().read(block)
 
     def _of_line(self, line: bytes | memoryview, refusal: str | None) -> Conversation:
         if refusal:
@@ -57,7 +66,7 @@ class ChatReader(TextReader):
     def _of_row(self, row: Any) -> Conversation:
         if isinstance(row, BadRecord):
             raise row
-        conversation = conversation_of(_as_json_value(row), self._key)
+        conversation = conversation_of(self._restore_row(row), self._key)
         limit = self._corpus.max_record_bytes
         try:
             size = len(msgspec.json.encode(conversation))
@@ -207,19 +216,4 @@ def _unpacked(value: Any) -> Any:
             return parse_whole(value.encode())
         except BadRecord:
             pass
-    return value
-
-
-def _as_json_value(value: Any) -> Any:
-    """A table's value without the null fields of its objects.
-
-    A column has one type, so each of its objects has the fields of all, with null in those that it
-    lacked. One tool call would otherwise show the arguments of every other.
-    """
-    if isinstance(value, dict):
-        return {name: _as_json_value(item) for name, item in value.items() if item is not None}
-    if isinstance(value, list):
-        if value and isinstance(value[0], tuple):  # Arrow's map
-            return _as_json_value(dict(value))
-        return [_as_json_value(item) for item in value]
     return value

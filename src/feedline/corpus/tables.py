@@ -6,6 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from feedline.corpus import arrow
+from feedline.corpus.blocks import TableBlock
 from feedline.corpus.fields import list_names
 from feedline.corpus.inputs import Input
 from feedline.corpus.parquet import ParquetReader
@@ -39,7 +40,7 @@ def read_batches(
 
 def row_blocks(
     batches: Iterable[tuple[Any, float]], block_bytes: int
-) -> Iterator[tuple[list[Any], float]]:
+) -> Iterator[tuple[TableBlock, float]]:
     """The rows of `read_batches`, in lists of about a block's size."""
     rows: list[Any] = []
     held_bytes = 0
@@ -50,11 +51,11 @@ def row_blocks(
             rows += to_rows(part)
             held_bytes += part.nbytes
             if held_bytes >= block_bytes // 2 or len(rows) >= _MAX_BLOCK_ROWS:
-                yield rows, share
+                yield TableBlock(rows, batch.schema), share
                 rows = []
                 held_bytes = 0
     if rows:
-        yield rows, 1.0
+        yield TableBlock(rows, batch.schema), 1.0
 
 
 def to_rows(batch: Any) -> list[Any]:
