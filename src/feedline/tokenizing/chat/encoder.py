@@ -27,7 +27,6 @@ _BATCH_CHARACTERS = 1 << 20
 _SAMPLE_CHARACTERS = 3000  # of a block, or its first conversation if that is longer
 _LONGEST_SAMPLE_CHARACTERS = 20_000
 _MEMORY_PER_INPUT_BYTE = 32
-_LOOKS_LIKE_TOKEN = re.compile(r"<[|｜][\w▁]+[|｜]>")
 _NOTHING = Rendered("", [])
 
 
@@ -135,7 +134,7 @@ class ChatEncoder:
             text = template.render(probing.probes(template, {})[0], {}).text
         except BadRecord:
             return  # its tags say where the loss is, and it may take the records as they are
-        if unknown := _LOOKS_LIKE_TOKEN.search(added.sub("", text)):
+        if unknown := probing.LOOKS_LIKE_TOKEN.search(added.sub("", text)):
             warn(
                 f"The chat template writes {unknown[0]}, which is no token of "
                 f"{self._reference.name}, and so becomes several. Is it another model's template?"

@@ -13,6 +13,8 @@ INSTRUCTION = "§0§"
 QUESTION = "§1§"
 ANSWER = "§2§"
 
+LOOKS_LIKE_TOKEN = re.compile(r"<[|｜][\w▁]+[|｜]>")
+
 TOOL = {
     "type": "function",
     "function": {
@@ -25,6 +27,7 @@ TOOL = {
 _SYSTEM = {"role": "system", "content": INSTRUCTION}
 _USER = {"role": "user", "content": QUESTION}
 _ASSISTANT = {"role": "assistant", "content": ANSWER}
+_TOOL_RESULT = {"role": "tool", "content": "§5§"}
 
 
 def probes(template: ChatTemplate, variables: dict[str, Any]) -> list[list[Message]]:
@@ -70,7 +73,9 @@ def turn_tokens(
 ) -> set[str]:
     """The added tokens that begin and end turns. DeepSeek's are not marked as special.
 
-    They are those on either side of the user's text, and the one after the assistant's.
+    They are those on either side of the user's text, the one after the assistant's, and those
+    that only a system message or a tool's result brings. Qwen's `<tool_response>` is not among
+    them: it stands within a user's turn, and its template looks for it in messages.
     """
     try:
         text = template.render(probes(template, variables)[0], variables).text
@@ -83,4 +88,9 @@ def turn_tokens(
         *added.findall(after_question)[:1],
         *added.findall(after_answer)[:1],
     }
+    usual = set(added.findall(text))
+    for messages in ([_SYSTEM, _USER, _ASSISTANT], [_USER, _ASSISTANT, _TOOL_RESULT]):
+        with contextlib.suppress(BadRecord):
+            written = set(added.findall(template.render(messages, variables).text))
+            beside.update(filter(LOOKS_LIKE_TOKEN.fullmatch, written - usual))
     return {token for token in beside if "think" not in token}  # reasoning is part of an answer

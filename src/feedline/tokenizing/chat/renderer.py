@@ -24,6 +24,8 @@ from feedline.tokenizing.tokenizer_json.special import is_markup
 ESCAPE = "\ud802"  # a lone surrogate, which no record can hold
 
 _USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
+_CALL_FIELDS = ("tool_calls", "function_calls", "function_call")  # the usual, OLMo's, and the old
+_PLAIN_NAME = re.compile(r"[\w-]+", re.ASCII)
 
 
 class Renderer:
@@ -46,7 +48,8 @@ class Renderer:
         self._roles = {*_USUAL_ROLES, *re.findall(r"""(?=['"](\w+)['"])""", template.source)}
         self._roles_with_parts = roles_that_show(template, probe_variables, in_parts=True)
         self._roles_with_strings = roles_that_show(template, probe_variables, in_parts=False)
-        self._writes_tool_calls = "tool_calls" in template.source
+        words = set(re.findall(r"\w+", template.source))
+        self._unknown_call_fields = [field for field in _CALL_FIELDS if field not in words]
         self._derived_mask = lru_cache(maxsize=64)(self._derive_mask)
 
     def check(self) -> None:
@@ -75,6 +78,8 @@ class Renderer:
             spans = self._derived_mask(own).spans(messages, variables, rendered)
         elif in_prompt:
             in_prompt = len(self._template.render(prompt, variables, generation_prompt=True).spans)
+        if not is_plain:
+            _check_calls_are_written(messages, rendered.text)
         return Rendered(rendered.text, spans[in_prompt:])
 
     def _derive_mask(self, own_variables: bytes) -> DerivedMask:
@@ -107,11 +112,9 @@ class Renderer:
                 f'message {number} has the role "{printable(role[:40])}", which the chat template '
                 f"does not know. The usual roles are: {', '.join(_USUAL_ROLES)}."
             )
-        if message.get("tool_calls") and not self._writes_tool_calls:
-            raise BadRecord(
-                f"message {number} has tool_calls, which the chat template would leave out. Give "
-                "one that writes them with --chat-template."
-            )
+        call_fields = [field for field in _CALL_FIELDS if message.get(field)]
+        if call_fields and all(field in self._unknown_call_fields for field in call_fields):
+            raise _calls_left_out(number, call_fields[0])
         content = message.get("content")
         if isinstance(content, list):
             texts = [part["text"] for part in content]
@@ -132,14 +135,20 @@ class Renderer:
 
     def _escaped(self, value: Any) -> Any:
         if isinstance(value, str):
-            while self._control.search(value):  # again, for spellings that overlap
-                value = self._control.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], value)
-            return value
+            if value.isidentifier():  # a name like "mask" is no attempt at <mask>
+                return self._escaped_text(value)
+            # Templates write names as in <function=NAME>, which would complete "<|im_end|".
+            return self._escaped_text(f"<{value}>")[1:-1]
         if isinstance(value, list):
             return [self._escaped(item) for item in value]
         if isinstance(value, dict):
             return {self._escaped(key): self._escaped(item) for key, item in value.items()}
         return value
+
+    def _escaped_text(self, text: str) -> str:
+        while self._control.search(text):  # again, for spellings that overlap
+            text = self._control.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], text)
+        return text
 
     def _render_escaped(
         self, messages: list[Message], variables: dict[str, Any], true_text: str
@@ -151,3 +160,23 @@ class Renderer:
                 "be kept as text. Take the token out of the message."
             )
         return rendered
+
+
+def _check_calls_are_written(messages: list[Message], text: str) -> None:
+    """Some templates know tool calls, and still pass them over, as beside content."""
+    for number, message in enumerate(messages, 1):
+        if message.get("function_calls"):
+            continue  # a template that knows both fields writes one
+        for call in message.get("tool_calls", ()):
+            function = call.get("function")
+            name = function.get("name") if isinstance(function, dict) else None
+            # A template may quote any other name in a way of its own.
+            if isinstance(name, str) and _PLAIN_NAME.fullmatch(name) and name not in text:
+                raise _calls_left_out(number, "tool_calls")
+
+
+def _calls_left_out(number: int, field: str) -> BadRecord:
+    return BadRecord(
+        f"message {number} has {field}, which the chat template would leave out. Give one that "
+        "writes such calls with --chat-template."
+    )
