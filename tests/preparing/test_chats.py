@@ -60,7 +60,9 @@ def test_every_form_of_a_record_gives_the_same_document(prepare, expected):
         {"messages": [message | {"tool_calls": None} for message in talk], "tools": None},
         {"conversations": [{"from": "system", "value": "Be brief."}, *sharegpt]},
         {"conversations": sharegpt, "system": "Be brief.", "tools": ""},
+        {"messages": talk[1:], "system": [{"type": "text", "text": "Be brief."}]},
         {"prompt": talk[:2], "completion": talk[2:]},
+        {"prompt": json.dumps(talk[:2]), "completion": json.dumps(talk[2:])},
         {"prompt": "Q1", "completion": "A1", "system": "Be brief."},
     ]
     prepare(write_jsonl("in.jsonl", records), "--chat")
@@ -138,6 +140,7 @@ def test_a_map_is_an_object_even_if_it_is_empty(prepare, expected):
         ({"messages": [TALK[0], {"role": "Bot", "content": "a"}]}, 'the role "Bot"'),
         ({"messages": TALK, "tools": ["a"]}, "not an array of objects"),
         ({"messages": [TALK[0], assistant("", tool_calls=[{}])]}, "the chat template fails on it"),
+        ({"messages": [TALK[0], assistant("", function_call={"name": "f"})]}, "would leave out"),
         ([TALK], "not a JSON object"),
     ],
 )

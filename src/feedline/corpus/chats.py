@@ -87,8 +87,8 @@ def conversation_of(record: dict[str, Any], key: str, record_bytes: int = 0) -> 
     elif record.get("conversations") is not None:
         messages = _messages_of(record["conversations"], "conversations")
     elif record.get("prompt") is not None and record.get("completion") is not None:
-        prompt = _side_of(record, "prompt", "user")
-        messages = prompt + _side_of(record, "completion", "assistant")
+        prompt, completion = _sides_of(record["prompt"], record["completion"])
+        messages = prompt + completion
         prompt_messages = len(prompt)
     else:
         raise BadRecord(
@@ -96,8 +96,9 @@ def conversation_of(record: dict[str, Any], key: str, record_bytes: int = 0) -> 
             f"has: {list_names(record)}). Use --key to name the field with the messages."
         )
     system = record.get("system")  # ShareGPT's and Anthropic's records keep it apart
-    if system and isinstance(system, str) and messages[0]["role"] not in ("system", "developer"):
-        messages.insert(0, {"role": "system", "content": system})
+    has_system = system and isinstance(system, str | list)
+    if has_system and messages[0]["role"] not in ("system", "developer"):
+        messages = _messages_of([{"role": "system", "content": system}], "system") + messages
         if prompt_messages:
             prompt_messages += 1
     return Conversation(
@@ -109,11 +110,24 @@ def conversation_of(record: dict[str, Any], key: str, record_bytes: int = 0) -> 
     )
 
 
-def _side_of(record: dict[str, Any], key: str, role: str) -> list[Message]:
-    value = record[key]
-    if isinstance(value, str):
-        return [{"role": role, "content": value}]
-    return _messages_of(value, key)
+def _sides_of(prompt: Any, completion: Any) -> tuple[list[Message], list[Message]]:
+    """A string is a message's text, unless both are arrays of messages in JSON.
+
+    One alone may well be meant as text: a model can be asked to write such an array.
+    """
+    if not (_holds_messages(prompt) and _holds_messages(completion)):
+        if isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        if isinstance(completion, str):
+            completion = [{"role": "assistant", "content": completion}]
+    return _messages_of(prompt, "prompt"), _messages_of(completion, "completion")
+
+
+def _holds_messages(value: Any) -> bool:
+    items = _unpacked(value)
+    if not (isinstance(items, list) and items):
+        return False
+    return all(isinstance(item, dict) and "role" in item for item in items)
 
 
 def _messages_of(value: Any, key: str) -> list[Message]:
