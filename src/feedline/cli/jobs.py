@@ -36,9 +36,9 @@ Prefix = Annotated[
 
 
 class TooLongChoice(StrEnum):
-    split = "split"
-    cut = "cut"
-    drop = "drop"
+    SPLIT = "split"  # in lower case it would hide a method of str
+    CUT = "cut"
+    DROP = "drop"
 
 
 Pack = Annotated[

@@ -187,6 +187,7 @@ class _Packer:
             place = slice(filled, filled + len(documents.tokens))
             tokens[place] = documents.tokens
             if marks is not None:
+                assert documents.marks is not None
                 marks[place] = documents.marks
             filled = place.stop
         return _LoadedGroup(

@@ -57,7 +57,7 @@ def is_learnt(marks: Marks) -> NDArray[np.bool_]:
 
 def encode_marks(marks: Marks) -> NDArray[np.uint8]:
     """The stored bytes of contiguous marks, whose number is a multiple of four."""
-    gathered = marks.view("<u4") * _GATHER_BITS
+    gathered: NDArray[np.uint32] = marks.view("<u4") * _GATHER_BITS
     gathered >>= 24
     return gathered.astype(np.uint8)
 

@@ -107,8 +107,8 @@ class PackedDataset:
         start = self.group_start(group).pieces
         stop = self.group_start(group + 1).pieces
         first = bisect_left(range(stop), row, lo=start, key=self._row_of_piece)
-        pieces = PIECES.read(self._pieces, first, min(first + self.row_length, stop))
-        pieces = pieces[pieces["row"] == row]
+        following = PIECES.read(self._pieces, first, min(first + self.row_length, stop))
+        pieces: NDArray[Any] = following[following["row"] == row]
         if not len(pieces) or pieces["document"].max() >= self._meta.manifest.documents:
             raise FeedlineError(f"{self._pieces.path} is damaged at row {row:,}.")
         return pieces
@@ -199,6 +199,7 @@ class PackedDataset:
             place = slice(filled, filled + len(rows.tokens))
             tokens[place] = rows.tokens
             if marks is not None:
+                assert rows.marks is not None
                 marks[place] = rows.marks
             filled = place.stop
         return tokens, marks
