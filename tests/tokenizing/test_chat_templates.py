@@ -296,10 +296,21 @@ def test_a_control_token_that_is_found_only_in_some_places_is_refused(tmp_path, 
         by_feedline(encoder, [RECORDS["one exchange"]])
 
 
-def test_a_rank_file_gives_the_ids_of_its_makers_library(tmp_path):
+def test_a_token_that_the_template_uses_and_nothing_names_is_warned_of(tmp_path):
+    with_template(tmp_path, CHATML + "{{ eos_token }}")
+    (tmp_path / "tokenizer_config.json").unlink()
+    spec = (tmp_path / "tokenizer.json").read_text()
+    (tmp_path / "tokenizer.json").write_text(json.dumps(json.loads(spec) | {"added_tokens": []}))
+    with pytest.warns(FeedlineWarning) as warnings:
+        chat_encoder(tmp_path, engine="reference")
+    assert any("--chat-option eos_token=TOKEN" in str(warning.message) for warning in warnings)
+
+
+@pytest.mark.parametrize("config", [{}, {"bos_token": "<|begin_of_text|>"}])
+def test_a_rank_file_gives_the_ids_of_its_makers_library(tmp_path, config):
     template = chats.TEMPLATES / "llama3.jinja"
     (tmp_path / "tokenizer.model").symlink_to(families.LLAMA3_RANKS)
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<|begin_of_text|>"}))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     ((ids, mask),) = by_feedline(chat_encoder(tmp_path, template), [RECORDS["one exchange"]])
     library = families.makers_tokenizer(families.LLAMA3_RANKS)
     text = (

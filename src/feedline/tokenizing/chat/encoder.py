@@ -62,6 +62,7 @@ class ChatEncoder:
                 for kind, template in self._templates.items()
             }
             self._check_template(added)
+        self._warn_of_unknown_tokens(variables)
         self._pieces = PieceEncoder(reference, control_tokens, engine)
         self._description = Encoder(self._pieces.engine, eod_id=None).describe(with_template=False)
 
@@ -139,6 +140,17 @@ class ChatEncoder:
                 f"The chat template writes {unknown[0]}, which is no token of "
                 f"{self._reference.name}, and so becomes several. Is it another model's template?"
             )
+
+    def _warn_of_unknown_tokens(self, variables: dict[str, Any]) -> None:
+        """Jinja writes nothing for them. A configuration that says null means just that."""
+        stated = variables.keys() | self._reference.files.declarations.keys()
+        for name in ("bos_token", "eos_token"):
+            if name in self._templates[DEFAULT].variable_names and name not in stated:
+                warn(
+                    f"The chat template uses {name}, which {self._reference.name} does not name, "
+                    "so it is left out. Name the folder with the model's tokenizer_config.json, "
+                    f"or give --chat-option {name}=TOKEN."
+                )
 
     def _render(self, records: Texts, numbers: list[int]) -> list[Rendered]:
         """A conversation that is bad, or has no span with loss, gets an empty text."""

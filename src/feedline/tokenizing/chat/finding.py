@@ -64,6 +64,8 @@ def token_variables(reference: Reference) -> dict[str, str]:
     # A file without a configuration still shows these two.
     if len(reference.template.prefix) == 1:
         variables["bos_token"] = reference.token(reference.template.prefix[0])
+    elif reference.known_bos_id is not None:
+        variables["bos_token"] = reference.token(reference.known_bos_id)
     if reference.eos_id is not None:
         variables["eos_token"] = reference.token(reference.eos_id)
     for key, value in config.items():

@@ -29,6 +29,7 @@ class Reference(ABC):
     library_name: str
     vocab_size: int
     template: Template
+    known_bos_id: int | None = None  # that of a rank file's maker, whether or not it is added
     eos_id: int | None
     pad_id: int | None
     matched_tokens: list[AddedToken]  # those that are looked for in text

@@ -35,7 +35,8 @@ class TiktokenReference(Reference):
         self.vocab_size = max([*encoding.ids.values(), *self._special_ids.values()]) + 1
         self.eos_id = self._id_of_role("eos", encoding.rules.eos)
         self.pad_id = self._id_of_role("pad", encoding.rules.pad)
-        self.template = self._template_from_config(self._id_of_role("bos", encoding.rules.bos))
+        self.known_bos_id = self._id_of_role("bos", encoding.rules.bos)
+        self.template = self._template_from_config(self.known_bos_id)
         self.special_tokens = [
             AddedToken(id=token_id, content=content, special=True)
             for content, token_id in self._special_ids.items()
