@@ -5,7 +5,7 @@ The cuts depend on the input alone. A line belongs to the range in which it star
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from feedline.corpus.streams import HEAD_BYTES, text_chunks
 from feedline.corpus.text_blocks import TextBlock, cut_stream, find_line_end, read_plain_block
 from feedline.errors import InputError
 from feedline.threads import map_all
+
+if TYPE_CHECKING:
+    from feedline.corpus.tables import TableBlock
 
 BLOCK_BYTES = 4 << 20
 MAX_RECORD_BYTES = 256 << 20  # unless --max-record-size says otherwise
@@ -32,11 +35,6 @@ class FileRange(NamedTuple):
     start: int
     stop: int
     input_bytes: int  # its share of the file's bytes
-
-
-class TableBlock(NamedTuple):
-    rows: list[Any]
-    schema: Any
 
 
 @dataclass(frozen=True)
@@ -138,7 +136,7 @@ class Corpus:
             file_ranges.append(FileRange(file, start, stop, stop - start))
         return file_ranges
 
-    def _table_blocks(self, file_range: FileRange) -> Iterator[tuple[TableBlock, float]]:
+    def _table_blocks(self, file_range: FileRange) -> Iterator[tuple["TableBlock", float]]:
         """Each block's rows, and the share of the range that has been read with it."""
         from feedline.corpus import tables  # imports pyarrow
 
@@ -182,6 +180,6 @@ def _block(
     number: int,
     is_last: bool,
     input_bytes: int,
-    content: TextBlock | TableBlock,
+    content: "TextBlock | TableBlock",
 ) -> Block:
     return Block(file_range, number, is_last, input_bytes, **content._asdict())

@@ -1,12 +1,11 @@
 """Parquet and Arrow files as rows of Python values."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from feedline.corpus import arrow
-from feedline.corpus.blocks import TableBlock
 from feedline.corpus.fields import list_names
 from feedline.corpus.inputs import Input
 from feedline.corpus.parquet import ParquetReader
@@ -15,6 +14,11 @@ from feedline.corpus.table_faults import translate_arrow_errors
 from feedline.errors import InputError
 
 _MAX_BLOCK_ROWS = 16_384
+
+
+class TableBlock(NamedTuple):
+    rows: list[Any]
+    schema: Any
 
 
 def read_batches(
