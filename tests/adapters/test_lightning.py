@@ -81,6 +81,42 @@ def test_under_a_policy_any_checkpoint_resumes_to_the_unbroken_run(make_recipe, 
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict())
 
 
+def test_a_scheduler_learns_the_runs_length_and_resumes_with_other_microbatches(
+    make_recipe, tmp_path
+):
+    recipe = make_recipe({"up": {"max_epochs": 1.5}})
+    lengths = []
+
+    def scheduled(microbatch_size, resume=None, interval="step", **options):
+        module = adapters.new_lightning_module()
+
+        def configure_optimizers():
+            lengths.append(module.trainer.estimated_stepping_batches)
+            optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
+            scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, lengths[-1])
+            return [optimizer], [{"scheduler": scheduler, "interval": interval}]
+
+        module.configure_optimizers = configure_optimizers
+        data = LoaderDataModule(recipe, microbatch_size, valid_limit=2)
+        new_trainer(tmp_path, **options).fit(module, data, ckpt_path=resume)
+        return module
+
+    saving = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=3, save_top_k=-1)
+    unbroken = scheduled(4, callbacks=[saving])
+    resumed = scheduled(2, resume=tmp_path / "step=3.ckpt")
+    torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict())
+    assert lengths == [len(list(Loader(recipe)))] * 2
+    with pytest.warns(match="the rate would never change"):
+        scheduled(4, interval="epoch", max_steps=1)
+
+
+def test_the_last_checkpoint_is_found_as_the_manual_shows(make_recipe, tmp_path):
+    for steps in (2, 3):
+        saving = ModelCheckpoint(tmp_path / "run", every_n_train_steps=2, save_last=True)
+        module = fit(make_recipe(), tmp_path, 8, "last", max_steps=steps, callbacks=[saving])
+    assert [step for step, _, _ in module.served] == [2]
+
+
 def test_a_policy_that_runs_out_of_data_ends_the_run(make_recipe, tmp_path):
     recipe = make_recipe({"up": {"max_epochs": 1}, "down": {}}, policy=make_recipe.policy)
     module = fit(recipe, tmp_path, None, accumulate_grad_batches=4)
@@ -107,8 +143,9 @@ def test_what_lightning_would_get_wrong_is_refused_or_warned_of(make_recipe, tmp
         fit(recipe, tmp_path, 3)
     with pytest.warns(match="nothing ends it"), pytest.raises(InterruptedError):
         fit(recipe, tmp_path, max_epochs=1, callbacks=[FailWithinAStep()])
-    with pytest.raises(FeedlineError, match="limit_train_batches"):
-        fit(recipe, tmp_path, limit_train_batches=3)
+    for limit in (1, 3, 0.5):
+        with pytest.raises(FeedlineError, match="limit_train_batches"):
+            fit(recipe, tmp_path, limit_train_batches=limit)
     module = adapters.new_lightning_module()
     with pytest.raises(FeedlineError, match="LoaderDataModule"):
         new_trainer(tmp_path, max_steps=1).fit(module, Loader(recipe).as_torch("transformers"))

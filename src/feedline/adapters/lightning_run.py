@@ -22,6 +22,7 @@ class LightningRun(Callback):
         self.validation = validation
         self.validated_at = 0  # the last global step at which the policy was fed
         self.was_restored = False
+        self._resumed_step: int | None = None  # a checkpoint's global step, until training begins
         self._folder: str | None = None  # only on rank 0, once training has begun
 
     def microbatches(self) -> "_Microbatches":
@@ -31,24 +32,43 @@ class LightningRun(Callback):
                 f"{trainer.ckpt_path} has no state of this DataModule, so the data cannot go on "
                 "where it was. To start a new run from its weights, use load_from_checkpoint."
             )
-        if trainer.limit_train_batches != 1.0 and not trainer.fast_dev_run:
+        limit = trainer.limit_train_batches  # the int 1 is one batch, and the float 1.0 is all
+        if (isinstance(limit, int) or limit != 1.0) and not trainer.fast_dev_run:
             raise FeedlineError(
                 "limit_train_batches would end epochs in the middle of the recipe's steps. Use "
                 "max_steps, and val_check_interval to validate on the way."
             )
+        # `estimated_stepping_batches` calls this before Lightning has restored its global step.
+        first_step = trainer.global_step if self._resumed_step is None else self._resumed_step
         left = self.updates.updates_left()
-        last_step = MOST_STEPS if left is None else trainer.global_step + left
+        last_step = MOST_STEPS if left is None else first_step + left
         if trainer.max_steps >= 0:
             last_step = min(last_step, trainer.max_steps)
+        elif left is not None:
+            # Otherwise `estimated_stepping_batches` would count on 1,000 epochs of this length.
+            trainer.fit_loop.epoch_loop.max_steps = last_step
         elif trainer.max_epochs != -1 and not self.updates.has_max_epochs:
             warn(
                 "The whole run is one of Lightning's epochs, and nothing ends it. Set max_steps, "
                 "or give a source max_epochs in the recipe."
             )
-        self._recount_microbatches()
+        self._recount_microbatches(first_step)
         return _Microbatches(self, last_step)
 
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if trainer.state.fn != "fit":
+            return
+        self._resumed_step = checkpoint["global_step"]
+        self._recount_microbatches(checkpoint["global_step"])
+        # Lightning restores its loops later, and must not bring the old count back.
+        progress = trainer.fit_loop.epoch_loop.batch_progress
+        checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"] = progress.state_dict()
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._resumed_step = None
+        _warn_of_schedulers_by_epoch(trainer, pl_module)
         folder = trainer.log_dir  # every rank must ask
         if folder is not None and trainer.is_global_zero and not self.trainer.fast_dev_run:
             self.updates.start_run(folder)
@@ -139,16 +159,26 @@ class LightningRun(Callback):
         done = self.trainer.global_step * self.updates.microbatches
         return isinstance(interval, int) and done % interval == 0
 
-    def _recount_microbatches(self) -> None:
+    def _recount_microbatches(self, global_step: int) -> None:
         """Lightning updates whenever its count of microbatches is a multiple of those in a step.
 
         A checkpoint may have counted with other ranks, or stopped in the middle of a step.
         """
         progress = self.trainer.fit_loop.epoch_loop.batch_progress
-        done = self.trainer.global_step * self.updates.microbatches
+        done = global_step * self.updates.microbatches
         for counts in (progress.current, progress.total):
             counts.ready = counts.started = counts.processed = counts.completed = done
         progress.is_last_batch = False
+
+
+def _warn_of_schedulers_by_epoch(trainer: Trainer, module: LightningModule) -> None:
+    intervals = [config.interval for config in trainer.lr_scheduler_configs]
+    if module.automatic_optimization and "epoch" in intervals:
+        warn(
+            "Lightning steps this learning-rate scheduler once an epoch, and the whole run is one "
+            'epoch, so the rate would never change. Give the scheduler "interval": "step" in '
+            "configure_optimizers."
+        )
 
 
 class _Microbatches:
