@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import adapters
 from support.adapters import new_trainer
-from transformers import BloomConfig, BloomForCausalLM, TrainerCallback
+from transformers import BloomConfig, BloomForCausalLM, Lfm2Config, Lfm2ForCausalLM, TrainerCallback
 
 from feedline import FeedlineError, Loader
 
@@ -127,6 +127,14 @@ def test_a_model_that_ignores_what_it_is_given_is_warned_of(make_recipe, tmp_pat
     with pytest.warns(match="takes no position_ids"):
         loss, expected = first_loss(False)
     assert loss == pytest.approx(expected)
+
+
+def test_a_hybrid_whose_layers_pass_the_bounds_is_warned_of(make_recipe, tmp_path):
+    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    model = Lfm2ForCausalLM(Lfm2Config(layer_types=["conv", "full_attention"], **sizes, **heads))
+    with pytest.warns(match="has conv layers"):
+        new_trainer(make_recipe(), tmp_path, model, max_steps=1, save_strategy="no").train()
 
 
 def test_what_the_trainer_would_get_wrong_is_refused(make_recipe, tmp_path):

@@ -5,9 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import TrainingArguments
+from transformers import PreTrainedConfig, TrainingArguments
 
 from feedline.errors import FeedlineError, warn
+
+# Words in the names of the layers that pass a state along a row, which no attention mask stops.
+_RECURRENT_LAYERS = ("conv", "hybrid", "linear", "mamba", "recurrent")
 
 
 def check_arguments(args: TrainingArguments, kwargs: dict[str, Any]) -> None:
@@ -38,6 +41,11 @@ def check_model(model: Any, inputs: Any, outputs: Any, loss: Tensor, summed_loss
     has_bounds = "cu_seq_lens_q" in inputs
     if has_bounds and "position_ids" not in inspect.signature(model.forward).parameters:
         warn(f"{name} takes no position_ids, so each document sees those before it in its row.")
+    elif has_bounds and (layers := _recurrent_layers(model)):
+        warn(
+            f"{name} has {' and '.join(layers)} layers, which no attention mask stops, so each "
+            "document may see those before it in its row."
+        )
     expected = summed_loss / inputs["num_items_in_batch"]
     if outputs.get("aux_loss") is None and not torch.isclose(loss.float(), expected, rtol=1e-3):
         warn(
@@ -45,3 +53,12 @@ def check_model(model: Any, inputs: Any, outputs: Any, loss: Tensor, summed_loss
             f"{expected:.4f}. If it ignores them, set trainer.model_accepts_loss_kwargs = False, "
             "and LoaderTrainer computes the loss from the logits."
         )
+
+
+def _recurrent_layers(model: Any) -> list[str]:
+    config = getattr(model, "config", None)
+    if not isinstance(config, PreTrainedConfig):
+        return []
+    config = config.get_text_config()
+    kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
+    return sorted({kind for kind in kinds or () if any(word in kind for word in _RECURRENT_LAYERS)})
