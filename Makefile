@@ -3,7 +3,8 @@
 PYTHON ?= python3
 PYTEST_ARGS ?=
 
-# One thread a process: the tests run two at a time, and many start several ranks.
+# One thread a process: the tests run two at a time, and many start several ranks. A file's tests
+# stay in one process, so that they share what its fixtures start.
 PYTEST = PATH="$(CURDIR)/.venv-test/bin:$$PATH" OMP_NUM_THREADS=1 pytest
 
 .PHONY: demo test test-tokenizers-1 test-gpu lint bench-env clean
@@ -12,7 +13,7 @@ demo: .venv-demo/ready
 	.venv-demo/bin/feedline demo
 
 test: .venv-test/side-ready
-	$(PYTEST) -n 2 $(PYTEST_ARGS)
+	$(PYTEST) -n 2 --dist loadfile $(PYTEST_ARGS)
 
 # transformers holds the environment at tokenizers 0.2x, so 1.x lies in a folder beside it.
 test-tokenizers-1: .venv-test/side-ready

@@ -33,8 +33,6 @@ _PROBE_BYTES = 4096
 
 HEADER_BYTES = _HEADER.size
 
-# For each value of a stored byte, its four marks as the four bytes of one integer.
-_DECODED = (np.arange(256)[:, None] >> [0, 2, 4, 6] & 3).astype(np.uint8).view("<u4").ravel()
 # Times this, the low bits of an integer's four bytes land side by side in its highest byte.
 _GATHER_BITS = np.uint32(1 << 24 | 1 << 18 | 1 << 12 | 1 << 6)
 
@@ -64,8 +62,13 @@ def encode_marks(marks: Marks) -> NDArray[np.uint8]:
 
 def decode_marks(stored: NDArray[np.uint8]) -> Marks:
     """Four marks for each stored byte, along the last axis."""
-    marks: Marks = _DECODED.take(stored).view(np.uint8)
-    return marks
+    # In an integer of four bytes, move the upper half of the byte away, and then every second mark.
+    spread = stored.astype("<u4")
+    spread *= 1 | 1 << 12
+    spread &= 0x000F000F
+    spread *= 1 | 1 << 6
+    spread &= 0x03030303
+    return spread.view(np.uint8)
 
 
 def marks_header(loss_tokens: int) -> bytes:
