@@ -26,6 +26,7 @@ from feedline.runs.files import open_recipe
 LENGTH = 2048
 ROWS = 32
 MICROBATCH_ROWS = 8
+MICROBATCHES = [(ROWS, False), (MICROBATCH_ROWS, False), (MICROBATCH_ROWS, True), (1, True)]
 VOCABULARY = 49152
 MODEL_TOKENS = 128
 BOUNDS = {"eod_id": 0, "eod_mask_loss": True, "reset_position_ids": True}
@@ -60,13 +61,13 @@ def rates(recipes):
     rows = []
     for name, recipe in recipes.items():
         loader = feedline.Loader(recipe)
-        for size, flatten in [(ROWS, False), (MICROBATCH_ROWS, False), (MICROBATCH_ROWS, True)]:
+        for size, flatten in MICROBATCHES:
             batches = feedline.Loader(recipe).as_torch("transformers", size, flatten)
             # In turns, so that a busy machine slows both alike.
             turns = [
-                (seconds_a_step(loader), seconds_a_step(batches, ROWS // size)) for _ in range(5)
+                (seconds_a_step(loader), seconds_a_step(batches, ROWS // size)) for _ in range(9)
             ]
-            plain, formatted = np.min(turns, axis=0).tolist()
+            plain, formatted = np.median(turns, axis=0).tolist()
             millions = ROWS * LENGTH / 1e6
             rows.append(
                 [name, size, flatten, millions / plain, millions / formatted, plain / formatted]
@@ -109,6 +110,7 @@ def main():
         write_documents(Path(folder, "documents"))
         data = {"seq_length": LENGTH, "batch_size": ROWS, "blend": [f"{folder}/documents"]}
         recipes = {"plain": {"data": data}, "with bounds": {"data": data | BOUNDS}}
+        recipes["cu_seqlens alone"] = {"data": data | {"eod_id": 0, "cu_seqlens": True}}
         feedline_merge = [*FEEDLINE, "merge", f"{folder}/documents", "-o", f"{folder}/packed"]
         subprocess.run([*feedline_merge, "--pack", str(LENGTH)], check=True, capture_output=True)
         recipes["packed"] = {"data": data | {"blend": [f"{folder}/packed"]}}

@@ -37,14 +37,24 @@ def test_a_steps_losses_add_up_to_those_of_its_documents_run_alone(
     assert abs(leaking - expected) > 1e-3
 
 
-@pytest.mark.parametrize("flatten", [False, True])
-def test_the_bounds_for_flash_attention_are_those_that_transformers_derives(make_recipe, flatten):
-    batch = next(Loader(make_recipe()).as_torch("transformers", flatten=flatten))
+@pytest.mark.parametrize(
+    ("size", "flatten", "keys"),
+    [
+        (8, False, {}),
+        (8, True, {}),
+        (2, False, {"reset_position_ids": False, "cu_seqlens": True}),
+        (2, True, {"reset_position_ids": False}),
+    ],
+)
+def test_the_bounds_for_flash_attention_are_those_that_transformers_derives(
+    make_recipe, size, flatten, keys
+):
     derive = modeling_flash_attention_utils.prepare_fa_kwargs_from_position_ids
-    (bounds, _), (longest, _) = derive(batch["position_ids"].reshape(1, -1))
-    for side in "qk":
-        torch.testing.assert_close(batch[f"cu_seq_lens_{side}"], bounds)
-        assert batch[f"max_length_{side}"] == longest
+    for batch in islice(Loader(make_recipe(**keys)).as_torch("transformers", size, flatten), 4):
+        (bounds, _), (longest, _) = derive(batch["position_ids"].reshape(1, -1))
+        for side in "qk":
+            torch.testing.assert_close(batch[f"cu_seq_lens_{side}"], bounds)
+            assert batch[f"max_length_{side}"] == longest
 
 
 def test_microbatches_follow_a_ramp_and_skipped_steps(make_recipe):

@@ -17,7 +17,10 @@ NO_LOSS = -100  # the label that torch and transformers ignore
 
 
 def model_arguments(batch: Batch, count: int, flatten: bool) -> tuple[list[dict[str, Any]], int]:
-    """Those of `count` equal microbatches, and their loss tokens. Overwrites the batch's labels."""
+    """Those of `count` equal microbatches, and their loss tokens.
+
+    Overwrites the batch's labels and positions.
+    """
     rows, length = batch["tokens"].shape
     shape = (count, 1, -1) if flatten else (count, rows // count, length)
     tokens = batch["tokens"].reshape(shape)
@@ -31,8 +34,10 @@ def model_arguments(batch: Batch, count: int, flatten: bool) -> tuple[list[dict[
     labels = np.empty(targets.shape, np.int64)
     labels.ravel()[1:] = targets.ravel()[:-1]
     labels[..., 0] = NO_LOSS
-    positions = _positions_in_documents(batch)
-    has_bounds = positions[:, -1].min() < length - 1
+    positions = batch["position_ids"]
+    starts = _document_starts(batch)
+    if starts is not None:
+        _restart_positions(positions, starts)
     part_positions = positions.reshape(shape)
     parts = [
         {
@@ -44,27 +49,36 @@ def model_arguments(batch: Batch, count: int, flatten: bool) -> tuple[list[dict[
         }
         for number in range(count)
     ]
-    if has_bounds:
-        _add_bounds(parts, np.flatnonzero(positions == 0).tolist(), positions.size)
+    if starts is not None:
+        _add_bounds(parts, starts.tolist(), positions.size)
     elif flatten:
-        _add_bounds(parts, list(range(0, positions.size, length)), positions.size)
+        row_bounds = torch.from_numpy(np.arange(0, tokens[0].size + 1, length, dtype=np.int32))
+        for part in parts:
+            _set_bounds(part, row_bounds, length)
     return parts, tokens.size - masked_tokens
 
 
-def _positions_in_documents(batch: Batch) -> Ints:
-    """transformers knows a bound by its position, so `cu_seqlens` alone restarts them too."""
-    positions: Ints = batch["position_ids"]
-    if "cu_seqlens" not in batch:
-        return positions
+def _document_starts(batch: Batch) -> Ints | None:
+    """With the rows laid end to end. None if every row is one document."""
+    positions = batch["position_ids"]
     length = positions.shape[1]
+    if "cu_seqlens" not in batch:
+        has_bounds = positions[:, -1].min() < length - 1
+        return np.flatnonzero(positions == 0) if has_bounds else None
     row, column = np.divmod(np.flatnonzero(batch["cu_seqlens"] < length), length + 1)
-    starts_in_row = batch["cu_seqlens"][row, column]
-    if not positions[row, starts_in_row].any():
-        return positions
-    lengths = batch["cu_seqlens"][row, column + 1] - starts_in_row
-    starts = np.repeat(starts_in_row, lengths).reshape(positions.shape)
-    restarted: Ints = np.arange(length) - starts
-    return restarted
+    starts: Ints = row * length + batch["cu_seqlens"][row, column]
+    return starts if len(starts) > len(positions) else None
+
+
+def _restart_positions(positions: Ints, starts: Ints) -> None:
+    """transformers knows a bound by its position, so `cu_seqlens` alone restarts them too."""
+    if not positions.take(starts).any():
+        return
+    length = positions.shape[1]
+    narrow = np.min_scalar_type(length)  # for arithmetic that stays in the processor's cache
+    lengths = np.diff(starts, append=positions.size)
+    starts_in_row = np.repeat((starts % length).astype(narrow), lengths)
+    positions[:] = np.arange(length, dtype=narrow) - starts_in_row.reshape(positions.shape)
 
 
 def _add_bounds(parts: list[dict[str, Any]], starts: list[int], tokens: int) -> None:
@@ -80,5 +94,9 @@ def _add_bounds(parts: list[dict[str, Any]], starts: list[int], tokens: int) -> 
         first = bisect_left(starts, offset)
         stop = bisect_left(starts, offset + part_tokens)
         own_bounds = torch.from_numpy(bounds[first : stop + 1] - offset)
-        part["cu_seq_lens_q"] = part["cu_seq_lens_k"] = own_bounds
-        part["max_length_q"] = part["max_length_k"] = max(lengths[first:stop])
+        _set_bounds(part, own_bounds, max(lengths[first:stop]))
+
+
+def _set_bounds(part: dict[str, Any], bounds: torch.Tensor, longest: int) -> None:
+    part["cu_seq_lens_q"] = part["cu_seq_lens_k"] = bounds
+    part["max_length_q"] = part["max_length_k"] = longest
