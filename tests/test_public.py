@@ -95,11 +95,11 @@ NAMES = {
 COMMANDS = {
     "prepare": "--output --tokenizer --key --chat --chat-template --chat-option "
     "--special-tokens --shuffle --seed --count --no-eod "
-    "--eod-token --on-error --max-record-size --engine --workers --memory "
+    "--eod-token --on-error --pack --too-long --max-record-size --engine --workers --memory "
     "--scratch --overwrite",
     "shuffle": "--output --seed --shards --header --max-record-size --workers --memory "
     "--scratch --overwrite",
-    "merge": "--output --shuffle --seed --workers --memory --scratch --overwrite",
+    "merge": "--output --shuffle --seed --pack --too-long --workers --memory --scratch --overwrite",
     "index": "--workers --scratch",
     "inspect": "--json --document --tokenizer",
     "verify": "--tokenizer",

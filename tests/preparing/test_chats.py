@@ -89,6 +89,13 @@ def test_answers_within_a_prompt_have_no_loss(prepare, theirs, template):
     assert theirs.decode(ids[mask.index(1) :]) == "A2<|im_end|>\n"
 
 
+def test_a_completion_that_the_template_joins_to_the_prompts_answer_is_refused(prepare):
+    write_jsonl("in.jsonl", [{"prompt": TALK[:2], "completion": TALK[3:]}])
+    template = chats.TEMPLATES / "diffusion_gemma_training.jinja"
+    said = prepare("in.jsonl", "--chat", "--chat-template", template, call=refusal)
+    assert "in.jsonl, line 1: the prompt ends with the assistant's message" in said
+
+
 def test_parquet_gives_what_jsonl_does_though_it_fills_objects_with_nulls(prepare, expected):
     other_tool = {"messages": [user("When?"), chats.calling(day=3)], "tools": chats.TOOLS}
     records = [RECORDS["a tool"], {"messages": TALK}, other_tool]

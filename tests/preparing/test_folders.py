@@ -135,6 +135,14 @@ def test_a_glob_of_datasets_names_one_that_is_unfinished(prepare, leave):
         Loader({"data": {"seq_length": 2, "batch_size": 1, "blend": "parts/*"}}).close()
 
 
+def test_merge_names_a_copy_even_where_another_name_is_given_twice(prepare):
+    Path("in.jsonl").write_bytes(jsonl(sentences(20)))
+    for name in ("a", "b"):
+        prepare("in.jsonl", output=name)
+    with pytest.warns(FeedlineWarning, match="seem to hold the same bytes"):
+        run("merge", "a", "a", "b", "-o", "all", "--workers", 1)
+
+
 @pytest.mark.parametrize(
     ("train", "others"),
     [

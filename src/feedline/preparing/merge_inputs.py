@@ -68,15 +68,16 @@ class MergeInput:
 
 def open_merge_inputs(names: Sequence[str], output: str) -> list[MergeInput]:
     """Each name is a prefix, a glob or a folder."""
-    prefixes = [prefix for name in names for prefix in _prefixes(storage.as_path(name), output)]
+    prefixes_of = {name: _prefixes(storage.as_path(name), output) for name in dict.fromkeys(names)}
+    prefixes = [prefix for name in names for prefix in prefixes_of[name]]
     check_recordable(prefixes)
     for prefix in prefixes:
         if storage.real_path(prefix + ".idx") == storage.real_path(output + ".idx"):
             raise FeedlineError(f"{prefix} is both an input and the output. Name another output.")
     inputs = map_all(_open, prefixes, threads=16)
     # Who gives the very same name twice wants it twice.
-    if len(set(names)) == len(names):
-        warn_of_repeats([entry.files.bin for entry in inputs])
+    bin_of = {prefix: entry.files.bin for prefix, entry in zip(prefixes, inputs, strict=True)}
+    warn_of_repeats([bin_of[prefix] for found in prefixes_of.values() for prefix in found])
     return inputs
 
 

@@ -77,7 +77,15 @@ class Renderer:
             own = msgspec.json.encode(conversation.variables) if conversation.variables else b""
             spans = self._derived_mask(own).spans(messages, variables, rendered)
         elif in_prompt:
-            in_prompt = len(self._template.render(prompt, variables, generation_prompt=True).spans)
+            prompt_spans = self._template.render(prompt, variables, generation_prompt=True).spans
+            in_prompt = len(prompt_spans)
+            roles_at_seam = [message["role"] for message in messages[len(prompt) - 1 :][:2]]
+            if roles_at_seam == ["assistant", "assistant"] and spans[:in_prompt] != prompt_spans:
+                raise BadRecord(
+                    "the prompt ends with the assistant's message, and the chat template joins "
+                    "the completion to it, so the loss cannot be kept to the completion. Move "
+                    "that message into the completion."
+                )
         if not is_plain:
             _check_calls_are_written(messages, rendered.text)
         return Rendered(rendered.text, spans[in_prompt:])
