@@ -117,9 +117,22 @@ def test_the_last_checkpoint_is_found_as_the_manual_shows(make_recipe, tmp_path)
     assert [step for step, _, _ in module.served] == [2]
 
 
+def test_a_checkpoint_of_a_run_validated_by_time_validates_on_other_data(make_recipe, tmp_path):
+    module = fit(make_recipe(), tmp_path, max_steps=1, val_check_interval={"hours": 1})
+    module.trainer.save_checkpoint(tmp_path / "saved.ckpt")
+    longer = make_recipe(seq_length=20)
+    [metrics] = new_trainer(tmp_path).validate(
+        adapters.new_lightning_module(), LoaderDataModule(longer), tmp_path / "saved.ckpt"
+    )
+    valid = Loader(longer, split="valid")
+    overall, _ = adapters.losses_by_source(module.model, valid.sources, valid)
+    assert metrics["valid_loss"] == pytest.approx(overall)
+
+
 def test_a_policy_that_runs_out_of_data_ends_the_run(make_recipe, tmp_path):
     recipe = make_recipe({"up": {"max_epochs": 1}, "down": {}}, policy=make_recipe.policy)
-    module = fit(recipe, tmp_path, None, accumulate_grad_batches=4)
+    with pytest.warns(match="policy gets no feedback"):
+        module = fit(recipe, tmp_path, None, accumulate_grad_batches=4)
     assert len(module.served) == 4 * len(list(Loader(recipe)))
     assert module.trainer.current_epoch == 1
 

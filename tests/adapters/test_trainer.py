@@ -129,6 +129,12 @@ def test_a_model_that_ignores_what_it_is_given_is_warned_of(make_recipe, tmp_pat
     assert loss == pytest.approx(expected)
 
 
+def test_a_policy_that_no_evaluation_feeds_is_warned_of(make_recipe, tmp_path):
+    recipe = make_recipe(policy=make_recipe.policy)
+    with pytest.warns(match="policy gets no feedback"):
+        new_trainer(recipe, tmp_path, max_steps=1, save_strategy="no").train()
+
+
 def test_a_hybrid_whose_layers_pass_the_bounds_is_warned_of(make_recipe, tmp_path):
     sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2}

@@ -89,6 +89,8 @@ class LoaderDataModule(LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """A checkpoint may come from other ranks, weights, sources and another batch size."""
         run = self._started_run()
+        if run.trainer.evaluating or run.trainer.predicting:
+            return  # those need only the weights, and may have any other data
         run.updates.load(state_dict["loader"])
         run.validated_at = state_dict["validated_at"]
         run.was_restored = True

@@ -69,6 +69,9 @@ class LightningRun(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._resumed_step = None
         _warn_of_schedulers_by_epoch(trainer, pl_module)
+        interval = self._validation_interval
+        if self.validation is not None and isinstance(interval, float) and interval == 1:
+            self.updates.warn_of_no_feedback("set val_check_interval")
         folder = trainer.log_dir  # every rank must ask
         if folder is not None and trainer.is_global_zero and not self.trainer.fast_dev_run:
             self.updates.start_run(folder)
@@ -154,8 +157,13 @@ class LightningRun(Callback):
         if self._folder is not None:
             self.updates.publish(self._folder)
 
+    @property
+    def _validation_interval(self) -> int | float | None:
+        """Microbatches, or a share of the whole run. None where it is a time."""
+        return getattr(self.trainer, "val_check_interval", None)
+
     def _is_validation_due(self) -> bool:
-        interval = self.trainer.val_check_interval  # a float is a share of the whole run
+        interval = self._validation_interval
         done = self.trainer.global_step * self.updates.microbatches
         return isinstance(interval, int) and done % interval == 0
 

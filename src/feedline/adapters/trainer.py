@@ -101,6 +101,8 @@ class LoaderTrainer(Trainer):
             self._load_data_state(checkpoint)
         if self._ends_with_the_data:
             self.args.max_steps = self._first_update + self._updates_left()
+        if self.eval_dataset is not None and self.args.eval_strategy != "steps":
+            self._updates.warn_of_no_feedback('set eval_strategy="steps" and eval_steps')
         try:
             return super().train(checkpoint, *args, **kwargs)
         finally:

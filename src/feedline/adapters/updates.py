@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from feedline.errors import FeedlineError
+from feedline.errors import FeedlineError, warn
 from feedline.loading.loader import Loader, stream_of
 from feedline.loading.microbatches import BatchFormat, Microbatch, rows_of_a_rank
 from feedline.recipe.reading import Recipe
@@ -81,6 +81,14 @@ class Updates:
             self.loader.feedback(losses)
         else:  # this step is decided, and a resumed run must decide it the same
             self._late_feedback = dict(losses)
+
+    def warn_of_no_feedback(self, remedy: str) -> None:
+        """For a trainer that has validation data, and will not validate before the end."""
+        if self.has_policy:
+            warn(
+                "The recipe's policy gets no feedback, because nothing validates during the run. "
+                f"To feed it each source's loss, {remedy}."
+            )
 
     def updates_left(self) -> int | None:
         """Until `max_epochs` ends the run. None if it does not, or if a policy hides when."""
