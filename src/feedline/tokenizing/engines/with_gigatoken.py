@@ -5,7 +5,6 @@ user's file. Each engine writes it a tokenizer of a form that we have tested, an
 texts for which that form is not known to be exact.
 """
 
-import contextlib
 import resource
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
@@ -15,11 +14,11 @@ import msgspec
 import numpy as np
 
 from feedline.arrays import Ragged
-from feedline.errors import FeedlineError
 from feedline.threads import ThreadPool
 from feedline.tokenizing.added_tokens import AddedToken
 from feedline.tokenizing.engines.interface import FastEngine, UnsupportedError, blanked
 from feedline.tokenizing.reference import Reference
+from feedline.tokenizing.reference.with_tokenizers import JsonReference
 from feedline.tokenizing.tokenizer_json.spec import Model
 
 _GROWTH_BYTES = 112 << 20  # of gigatoken's word cache, which has no bound of its own
@@ -46,18 +45,19 @@ class GigatokenEngine(FastEngine):
         return texts
 
     def load(self) -> None:
-        # tokenizers 1.x lets go of the GIL while it loads, so the two libraries load side by side.
+        # gigatoken holds the GIL while it builds, and tokenizers 1.x lets go of it to compile. So
+        # the two run side by side, if the reference has read its file before gigatoken begins.
+        if isinstance(self.reference, JsonReference):
+            _ = self.reference.library
         with ThreadPool(1) as pool:
-            reference_loaded = pool.submit(self.reference.encode, [""])
+            building = pool.submit(self._build)
+            self.reference.encode([""])
             try:
-                self._backend = self._build()
+                self._backend = building.result()
             except ImportError:
                 raise UnsupportedError("gigatoken is not installed") from None
             except (ValueError, RuntimeError) as error:
                 raise UnsupportedError(f"gigatoken refuses it ({error})") from None
-            finally:
-                with contextlib.suppress(FeedlineError):  # the next use raises it again
-                    reference_loaded.result()
 
     def _encode_certain(self, texts: Sequence[str]) -> tuple[Ragged, list[int]]:
         doubtful = self._find_doubtful(texts)

@@ -4,7 +4,8 @@
 No other module of feedline imports the library.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -46,7 +47,7 @@ class Library:
         self._name = name
         self._match_special = match_special
         self._is_rewrite = is_rewrite()
-        self._parsed, self._tokenizer = self._load(spec)
+        self._parsed = self._read(spec)
         self._disputed = old_unicode.disputed_characters(spec) if self._is_rewrite else None
 
     def encode(self, texts: Sequence[str]) -> Ragged:
@@ -72,16 +73,27 @@ class Library:
         model = msgspec.json.decode(self._parsed.to_str())["model"]
         return [score for _, score in model["vocab"]]
 
-    def _load(self, spec: Spec) -> tuple[Any, Any]:
-        """The library's description of the tokenizer, and its object that encodes."""
+    @cached_property
+    def _tokenizer(self) -> Any:
+        """The library's object that encodes. For 1.x, making it is most of the time to load."""
+        return self._compiled(self._parsed)
+
+    def _read(self, spec: Spec) -> Any:
+        with self._explaining_refusals():
+            if spec.model.type == "BPE" and not self._is_rewrite:
+                return _assemble_bpe(spec)
+            return _parse(spec)
+
+    def _compiled(self, parsed: Any) -> Any:
+        with self._explaining_refusals():
+            return parsed.compile() if self._is_rewrite else parsed
+
+    @contextlib.contextmanager
+    def _explaining_refusals(self) -> Iterator[None]:
         import tokenizers
 
         try:
-            if spec.model.type == "BPE" and not self._is_rewrite:
-                parsed = _assemble_bpe(spec)
-            else:
-                parsed = _parse(spec)
-            return parsed, parsed.compile() if self._is_rewrite else parsed
+            yield
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:
@@ -108,8 +120,7 @@ class Library:
 
     @cached_property
     def _with_old_tables(self) -> Any:
-        _, tokenizer = self._load(old_unicode.with_old_tables(self._spec))
-        return tokenizer
+        return self._compiled(self._read(old_unicode.with_old_tables(self._spec)))
 
 
 def _parse(spec: Spec) -> Any:
