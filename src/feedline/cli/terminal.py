@@ -10,6 +10,8 @@ from typing import Any, TextIO
 
 from feedline.errors import FeedlineWarning, printable
 
+_USUAL_FORMAT = warnings.formatwarning
+
 
 def print_line(text: str = "", *, file: TextIO | None = None, flush: bool = False) -> None:
     """Print exactly one line. Control characters in it, line breaks too, are shown escaped."""
@@ -26,11 +28,10 @@ def print_error(message: str) -> None:
 
 def show_warnings_plainly() -> None:
     """Show feedline's warnings without the file and line of code that Python adds."""
-    usual = warnings.formatwarning
+    warnings.formatwarning = _format_warning  # type: ignore[assignment]
 
-    def format_warning(message: Any, category: type[Warning], *place: Any, **more: Any) -> str:
-        if issubclass(category, FeedlineWarning):
-            return f"Warning: {message}\n"  # `warn` has escaped it
-        return usual(message, category, *place, **more)
 
-    warnings.formatwarning = format_warning
+def _format_warning(message: Any, category: type[Warning], *place: Any, **more: Any) -> str:
+    if issubclass(category, FeedlineWarning):
+        return f"Warning: {message}\n"  # `warn` has escaped it
+    return _USUAL_FORMAT(message, category, *place, **more)
