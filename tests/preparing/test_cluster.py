@@ -113,10 +113,11 @@ def test_tokens_that_went_straight_into_the_bin_survive_kills_and_other_ranks(co
     wanted = files_in("scratch")
     assert unbroken(words) == wanted
     words += ["-o", "two/out"]
-    receipts = "two/out.partial/*/tokenize-*.journal"
+    # If the first block is slow, the other workers' blocks go to scratch before any is in place.
+    when = {"after": "two/out.partial/*/tokenize-*.journal", "filled": "two/*/*/dataset.bin"}
     for kill_at, workers, ranks in (0, 1, 1), (9, 3, 2), (70, 2, 1):
         shutil.rmtree("two", ignore_errors=True)
-        assert launch([*words, "--workers", workers], kill_at=kill_at, after=receipts)[0] == [-9]
+        assert launch([*words, "--workers", workers], kill_at=kill_at, **when)[0] == [-9]
         assert os.path.getsize(*Path().glob("two/out.partial/*/dataset.bin"))
         statuses, texts = launch([*words, "--workers", 4 - workers], ranks)
         assert statuses == [0] * ranks, texts

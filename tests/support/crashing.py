@@ -1,5 +1,6 @@
 """Commands in processes of their own, which are killed at a chosen step or run as ranks."""
 
+import contextlib
 import functools
 import glob
 import multiprocessing
@@ -16,11 +17,12 @@ from feedline.order import best_fit
 _STEPS = ("pwrite", "replace", "unlink", "rmdir", "ftruncate")
 
 
-def launch(words, ranks=1, kill_at=None, victim=0, after="*"):
+def launch(words, ranks=1, kill_at=None, victim=0, after="*", filled=None):
     """Each rank's exit status, and all that they printed.
 
     Rank `victim` gets SIGKILL just before its `kill_at`-th change to a file, counted from
-    when a path matches `after`. `{rank}` in a word stands for the rank's number.
+    when a path matches `after`, and a file that is not empty matches `filled`. `{rank}` in a word
+    stands for the rank's number.
     """
     with rendezvous() as meeting:
         processes = []
@@ -33,7 +35,7 @@ def launch(words, ranks=1, kill_at=None, victim=0, after="*"):
                 environment,
                 os.getcwd(),
                 (blocks.BLOCK_BYTES, best_fit.MAX_GROUP_TOKENS),
-                (kill_at, after) if rank == victim and kill_at is not None else None,
+                (kill_at, (after, filled)) if rank == victim and kill_at is not None else None,
             )
             reader, writer = forking().Pipe(duplex=False)
             processes.append((forking().Process(target=_main, args=(writer, *arguments)), reader))
@@ -74,8 +76,15 @@ def _main(output, words, environment, folder, sizes, kill):
     cli.main()
 
 
-def _step(function, left, after, rank_process, *arguments, **options):
-    left.value -= bool(glob.glob(after))
+def _is_counting(after, filled):
+    with contextlib.suppress(FileNotFoundError):  # it has just been moved
+        if filled and not any(map(os.path.getsize, glob.glob(filled))):
+            return False
+    return bool(glob.glob(after))
+
+
+def _step(function, left, patterns, rank_process, *arguments, **options):
+    left.value -= _is_counting(*patterns)
     if left.value < 0:
         os.kill(rank_process, signal.SIGKILL)
         time.sleep(60)
