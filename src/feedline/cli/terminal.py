@@ -28,7 +28,7 @@ def print_error(message: str) -> None:
 
 def show_warnings_plainly() -> None:
     """Show feedline's warnings without the file and line of code that Python adds."""
-    warnings.formatwarning = _format_warning  # type: ignore[assignment]
+    warnings.formatwarning = _format_warning
 
 
 def _format_warning(message: Any, category: type[Warning], *place: Any, **more: Any) -> str:
